@@ -1,0 +1,18 @@
+// Chooses the instruction set at run time.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cpu/kernels.h"
+
+namespace hybridload {
+
+// Those that this build and this CPU both have, best first.
+std::vector<std::string> instruction_sets();
+
+// These two throw std::invalid_argument for a name that they lack.
+const Kernels& kernels_for(const std::string& instruction_set);
+const TypeKernels& type_named(const Kernels&, const std::string& name);
+
+}  // namespace hybridload

@@ -1,0 +1,252 @@
+#include "cpu/expert_cache.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cmath>
+#include <system_error>
+
+namespace hybridload {
+namespace {
+
+constexpr int64_t kPage = 4096;
+constexpr int kReaders = 8;  // an NVMe drive needs several requests at once to reach its speed
+
+// An expert's score is its uses, halved after this many tokens. benchmarks/eviction.py compares
+// this with other policies on real routing.
+constexpr double kHalfLife = 32;
+
+// However long a prompt is, each chunk counts as this many tokens at most, so it informs the
+// scores without drowning what decoding has learned.
+constexpr int kMostTokensCounted = 16;
+
+int64_t page_below(int64_t offset) { return offset / kPage * kPage; }
+int64_t page_above(int64_t offset) { return page_below(offset + kPage - 1); }
+
+int open_uncached(const char* path) {
+#ifdef O_DIRECT
+  // Some file systems refuse direct reads only when one is tried.
+  if (const int direct = open(path, O_RDONLY | O_CLOEXEC | O_DIRECT); direct >= 0) {
+    alignas(kPage) char page[kPage];
+    if (pread(direct, page, kPage, 0) >= 0) return direct;
+    close(direct);
+  }
+#endif
+  const int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+#ifdef F_NOCACHE
+  if (descriptor >= 0) fcntl(descriptor, F_NOCACHE, 1);
+#endif
+  return descriptor;
+}
+
+}  // namespace
+
+ExpertCache::ExpertCache(int slots, int64_t slot_bytes)
+    : slot_bytes_(page_below(slot_bytes)), slots_(slots) {
+  if (!slots) return;
+  void* memory = mmap(nullptr, slots * slot_bytes_, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (memory == MAP_FAILED) throw std::bad_alloc();
+  memory_ = static_cast<uint8_t*>(memory);
+#ifdef MADV_HUGEPAGE
+  madvise(memory, slots * slot_bytes_, MADV_HUGEPAGE);  // a direct read pins each page that it fills
+#endif
+  for (int reader = 0; reader < kReaders; ++reader) readers_.emplace_back([this] { serve(); });
+}
+
+ExpertCache::~ExpertCache() {
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  queued_.notify_all();
+  for (std::thread& reader : readers_) reader.join();
+  for (const int descriptor : descriptors_) close(descriptor);
+  if (memory_) munmap(memory_, slots_.size() * slot_bytes_);
+}
+
+int ExpertCache::add_file(const std::string& path, uint64_t device, uint64_t inode) {
+  const std::string number = std::to_string(descriptors_.size()) + " ";
+  const int descriptor = open_uncached(path.c_str());
+  if (descriptor < 0) throw ReadError(number + std::generic_category().message(errno));
+  descriptors_.push_back(descriptor);
+  struct stat status;
+  if (fstat(descriptor, &status) || uint64_t(status.st_dev) != device || status.st_ino != inode) {
+    throw ReadError(number + "it was replaced after it was opened");
+  }
+  return static_cast<int>(descriptors_.size()) - 1;
+}
+
+// Extents that touch or overlap, as a fused gate and up do, become one read.
+int ExpertCache::add_bank(const std::vector<std::vector<Extent>>& experts) {
+  for (const std::vector<Extent>& extents : experts) {
+    Expert& expert = experts_.emplace_back();
+    for (size_t matrix = 0; matrix < extents.size(); ++matrix) {
+      const auto [file, offset, size, skipped] = extents[matrix];
+      Read* read = expert.reads.empty() ? nullptr : &expert.reads.back();
+      if (!read || read->file != file || offset < read->offset || offset > read->offset + read->size) {
+        const int64_t at = read ? read->at + read->size : 0;
+        read = &expert.reads.emplace_back(Read{file, page_below(offset), 0, 0, at});
+      }
+      read->needed = std::max(read->needed, offset + size - read->offset);
+      read->size = page_above(read->needed);
+      if (read->at + read->size > slot_bytes_) throw std::invalid_argument("an expert is too large");
+      expert.data_at.at(matrix) = read->at + offset - read->offset - skipped;
+    }
+  }
+  bank_starts_.push_back(static_cast<int>(experts_.size()));
+  return static_cast<int>(bank_starts_.size()) - 2;
+}
+
+void ExpertCache::remember(int bank, std::span<const Need> needs, int tokens) {
+  const int counted = std::min(tokens, kMostTokensCounted);
+  const double fading = std::exp2(-counted / kHalfLife);
+  for (int expert = first_; expert < bank_starts_[bank + 1]; ++expert) {
+    experts_[expert].score *= fading;
+  }
+  for (const Need& need : needs) experts_[first_ + need.expert].score += need.share * counted;
+}
+
+void ExpertCache::request(int bank, std::span<const Need> needs, int tokens, bool run_ahead) {
+  first_ = bank_starts_[bank];
+  unstarted_.clear();
+  upcoming_.clear();
+  awaited_.clear();
+  ready_.clear();
+  remember(bank, needs, tokens);
+  std::lock_guard lock(mutex_);
+  for (const Need& need : needs) {
+    const int number = first_ + need.expert, slot = experts_[number].slot;
+    const bool mapped = experts_[number].reads.empty();
+    hits_ += mapped || (slot >= 0 && !slots_[slot].ahead);
+    mapped || slot >= 0 ? awaited_.push_back(number) : unstarted_.push_back(number);
+  }
+  for (Slot& slot : slots_) slot.held = slot.ahead = false;  // a request may have ended in an error
+  for (const int number : awaited_) {
+    if (experts_[number].slot >= 0) slots_[experts_[number].slot].held = true;
+  }
+  if (!run_ahead || bank + 2 >= std::ssize(bank_starts_)) return;
+  // Reading ahead takes the place of the coldest experts, so it may have a quarter of the slots.
+  for (int number = bank_starts_[bank + 1]; number < bank_starts_[bank + 2]; ++number) {
+    const Expert& expert = experts_[number];
+    if (!expert.reads.empty() && expert.slot < 0 && 4 * (upcoming_.size() + 1) <= slots_.size()) {
+      upcoming_.push_back(number);
+    }
+  }
+}
+
+int ExpertCache::cheapest_slot() const {
+  int cheapest = -1;
+  double lowest = INFINITY;
+  for (int index = 0; index < std::ssize(slots_); ++index) {
+    const Slot& slot = slots_[index];
+    if (slot.held || slot.ahead || slot.unread) continue;
+    if (slot.expert < 0) return index;
+    if (experts_[slot.expert].score < lowest) {
+      lowest = experts_[slot.expert].score;
+      cheapest = index;
+    }
+  }
+  return cheapest;
+}
+
+bool ExpertCache::start_reading(int number) {
+  const int index = cheapest_slot();
+  if (index < 0) return false;
+  Slot& slot = slots_[index];
+  Expert& expert = experts_[number];
+  if (slot.expert >= 0) experts_[slot.expert].slot = -1;
+  slot = {.expert = number, .unread = static_cast<int>(expert.reads.size()), .error = {}};
+  expert.slot = index;
+  ++reads_;
+  for (const Read& read : expert.reads) {
+    jobs_.push_back({index, read});
+    bytes_read_ += read.size;
+    queued_.notify_one();
+  }
+  return true;
+}
+
+void ExpertCache::fill_pipeline() {
+  for (; !unstarted_.empty() && start_reading(unstarted_.front()); unstarted_.pop_front()) {
+    slots_[experts_[unstarted_.front()].slot].held = true;
+    awaited_.push_back(unstarted_.front());
+  }
+  while (unstarted_.empty() && !upcoming_.empty() && start_reading(upcoming_.front())) {
+    slots_[experts_[upcoming_.front()].slot].ahead = true;
+    upcoming_.pop_front();
+  }
+}
+
+void ExpertCache::collect_ready() {
+  std::string error;
+  std::erase_if(awaited_, [&](int number) {
+    Expert& expert = experts_[number];
+    Ready ready{number - first_, {}};
+    if (expert.slot >= 0) {
+      Slot& slot = slots_[expert.slot];
+      if (slot.unread) return false;
+      for (int matrix = 0; matrix < 3; ++matrix) {
+        ready.data[matrix] = memory_of(expert.slot) + expert.data_at[matrix];
+      }
+      if (!slot.error.empty()) {  // forgotten, so that the next request tries again
+        error = slot.error;
+        slot = {};
+        expert.slot = -1;
+      }
+    }
+    ready_.push_back(ready);
+    return true;
+  });
+  if (!error.empty()) throw ReadError(error);
+}
+
+std::span<const ExpertCache::Ready> ExpertCache::next() {
+  std::unique_lock lock(mutex_);
+  for (const Ready& done : ready_) {
+    if (const int slot = experts_[first_ + done.expert].slot; slot >= 0) slots_[slot].held = false;
+  }
+  ready_.clear();
+  while (true) {
+    fill_pipeline();
+    collect_ready();
+    if (!ready_.empty() || (awaited_.empty() && unstarted_.empty())) return ready_;
+    finished_.wait(lock);
+  }
+}
+
+std::string ExpertCache::perform(const Job& job) const {
+  const auto [file, offset, size, needed, at] = job.read;
+  for (int64_t done = 0; done < needed;) {
+    const ssize_t got = pread(descriptors_[file], memory_of(job.slot) + at + done, size - done, offset + done);
+    if (got < 0 && errno == EINTR) continue;
+    if (got < 0) return std::to_string(file) + " " + std::generic_category().message(errno);
+    done += got;
+    if (done < needed && (got == 0 || done % kPage)) {
+      return std::to_string(file) + " it ends before byte " + std::to_string(offset + needed);
+    }
+  }
+  return {};
+}
+
+void ExpertCache::serve() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    queued_.wait(lock, [&] { return stopping_ || !jobs_.empty(); });
+    if (stopping_) return;
+    const Job job = jobs_.front();
+    jobs_.pop_front();
+    lock.unlock();
+    std::string error = perform(job);
+    lock.lock();
+    Slot& slot = slots_[job.slot];
+    if (!error.empty()) slot.error = std::move(error);
+    if (--slot.unread == 0) finished_.notify_one();
+  }
+}
+
+}  // namespace hybridload

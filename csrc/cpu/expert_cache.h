@@ -1,0 +1,116 @@
+// Keeps some routed experts in memory of its own, and reads the others from disk on demand.
+//
+// Reads bypass the page cache where the file system allows it, so the budget is all that is used,
+// and the dense weights are not pushed out. One thread calls these methods; the readers only fill
+// slots.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <mutex>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <thread>
+#include <vector>
+
+namespace hybridload {
+
+// The message is the file's number, a space and the reason.
+struct ReadError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// The bytes of a file that one matrix needs. Its tensor starts `skipped` bytes before them.
+struct Extent {
+  int file;
+  int64_t offset, size, skipped;
+};
+
+class ExpertCache {
+ public:
+  struct Need {
+    int expert;
+    float share;  // of the pass's tokens
+  };
+  struct Ready {
+    int expert;
+    std::array<const uint8_t*, 3> data;  // of gate, up and down; null where it stays mapped
+  };
+
+  ExpertCache(int slots, int64_t slot_bytes);
+  ~ExpertCache();
+
+  // The device and inode make sure that this is the file whose header was read.
+  int add_file(const std::string& path, uint64_t device, uint64_t inode);
+  // A bank is one layer's experts, each with three extents, or with none if it stays mapped.
+  int add_bank(const std::vector<std::vector<Extent>>& experts);
+
+  // Starts to gather a bank's experts. With `run_ahead`, it then goes on to all of the next bank's.
+  void request(int bank, std::span<const Need> needs, int tokens, bool run_ahead);
+  // Gives up the experts that it returned last, and returns those that have become ready since,
+  // waiting for at least one. Empty once all have been returned.
+  std::span<const Ready> next();
+
+  // Uses that found their expert in memory, experts read, and bytes read.
+  std::array<int64_t, 3> counts() const { return {hits_, reads_, bytes_read_}; }
+
+ private:
+  struct Read {
+    int file;
+    int64_t offset, size;  // whole pages
+    int64_t needed;        // of them, the bytes that must exist
+    int64_t at;            // in the slot
+  };
+  struct Expert {
+    std::vector<Read> reads;
+    std::array<int64_t, 3> data_at;  // in the slot
+    int slot = -1;
+    double score = 0;
+  };
+  struct Slot {
+    int expert = -1;
+    bool held = false;  // by the request in progress
+    bool ahead = false;  // for the request after it
+    int unread = 0;      // this and `error` are guarded by the mutex
+    std::string error;
+  };
+  struct Job {
+    int slot;
+    Read read;
+  };
+
+  uint8_t* memory_of(int slot) const { return memory_ + slot * slot_bytes_; }
+  void remember(int bank, std::span<const Need> needs, int tokens);
+  int cheapest_slot() const;
+  bool start_reading(int expert);
+  void fill_pipeline();
+  void collect_ready();
+  void serve();
+  std::string perform(const Job&) const;
+
+  const int64_t slot_bytes_;
+  uint8_t* memory_ = nullptr;
+  std::vector<Slot> slots_;
+  std::vector<int> descriptors_;
+  std::vector<Expert> experts_;
+  std::vector<int> bank_starts_{0};
+  std::atomic<int64_t> hits_{0}, reads_{0}, bytes_read_{0};
+
+  // The request in progress. Experts are numbered across all banks.
+  int first_ = 0;
+  std::deque<int> unstarted_, upcoming_;
+  std::vector<int> awaited_;
+  std::vector<Ready> ready_;
+
+  std::mutex mutex_;
+  std::condition_variable queued_, finished_;
+  std::deque<Job> jobs_;
+  bool stopping_ = false;
+  std::vector<std::thread> readers_;
+};
+
+}  // namespace hybridload

@@ -1,0 +1,84 @@
+// The table through which baseline code reaches the kernels of one instruction set.
+//
+// Kernels are single-threaded and allocate nothing. None lets the number of tokens or rows in a
+// call change the order of a sum, so results do not depend on chunking or on threads.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/matrix.h"
+
+namespace hybridload {
+
+// Inputs are encoded, and weights decoded, in groups of this many values.
+constexpr int kGroup = 32;
+
+// Cached positions are scored in segments of this many, counted from the start of the sequence.
+constexpr int kSegment = 256;
+
+// Each type of weight wants its inputs in one of these forms.
+enum class Encoding { kInt8, kFloat, kBfloat };
+constexpr int kEncodings = 3;
+
+enum class Activation { kSilu, kGeluTanh, kClampedSwiglu, kSigmoid };
+
+struct Gating {
+  Activation activation = Activation::kSilu;
+  float alpha = 1;  // these two belong to kClampedSwiglu
+  float limit = 0;
+};
+
+struct TypeKernels {
+  const char* name;
+  int block_values;  // 1 for floating-point types
+  int block_bytes;
+  bool scale_grid;  // whether `multiply` applies the matrix's scale grid
+  Encoding encoding;
+  int scratch_per_group;  // bytes that `multiply` needs for each group of columns
+  void (*dequantize)(const uint8_t* blocks, int64_t values, float* output);
+  void (*multiply)(const Matrix&, int first_row, int rows, const Batch&, uint8_t* scratch);
+
+  // Null for most types. Pads the last group with zeros.
+  void (*quantize)(const float* values, int count, uint8_t* output);
+  // Null but for the types of a cache: output[query] = sum of weights[query][position] *
+  // values[position]. `weights` has rows of kSegment, and `width` is a whole number of groups.
+  void (*weigh_values)(const float* weights, int queries, const uint8_t* values, int64_t row_bytes,
+                       int positions, int width, float* output);
+};
+
+// The softmax of one query over some positions, before its division by `sum`.
+struct SoftmaxPart {
+  float max;
+  float sum;
+};
+
+// One value head of a gated delta net, for one token.
+struct DeltaStep {
+  const float *query, *key, *value;
+  float decay, rate;
+  int key_width, value_width;
+};
+
+struct Kernels {
+  const TypeKernels* types;
+  int type_count;
+  TypeKernels transposed;  // multiplies transposed matrices of any floating-point type
+
+  // Pads the last group with zeros.
+  void (*encode[kEncodings])(const float* values, int count, uint8_t* output);
+
+  // output = values * weight / sqrt(mean of squares + epsilon)
+  void (*normalize)(const float* values, const float* weight, int count, float epsilon,
+                    float* output);
+  // values = values * activation(gates)
+  void (*gate)(float* values, const float* gates, int count, const Gating&);
+  // target = keep * target + scale * source
+  void (*blend)(float* target, float keep, const float* source, float scale, int count);
+  // Turns scores[begin, end) into exp(scale * score - max), and the rest of `count` into zeros.
+  // `scores` has room for `count` rounded up to a whole group.
+  SoftmaxPart (*exponentiate)(float* scores, int begin, int end, int count, float scale);
+  // Updates state[key_width][value_width] and reads it out.
+  void (*delta_rule)(const DeltaStep&, float* state, float* output);
+};
+
+}  // namespace hybridload

@@ -1,0 +1,62 @@
+// Expands packed values to floats.
+#pragma once
+
+#include "cpu/kernels/elementwise.h"
+#include "quant/floats.h"
+
+namespace hybridload::HL_TARGET {
+
+// What a decoder reads: in each lane, the block `offset` bytes after that lane's start.
+struct Blocks {
+  const uint8_t* starts[kLanes];
+  int64_t offset = 0;
+
+  // Lanes past `count` repeat the last one, so that they read nothing new.
+  HL_INLINE Blocks(const uint8_t* first, int64_t stride, int count) {
+    for (int lane = 0; lane < kLanes; ++lane) starts[lane] = first + least(lane, count - 1) * stride;
+  }
+  HL_INLINE Quad quad(int at) const { return load_quad(starts, offset + at); }
+};
+
+template <FloatingType Type>
+void dequantize(const uint8_t* stored, int64_t count, float* output) {
+  using Element = typename Type::Element;
+  each_vector(count, [&](int64_t at, int lanes) HL_LAMBDA {
+    const auto elements = load_some<Element>(stored + at * sizeof(Element), lanes);
+    store_some(output + at, Type::widen(__builtin_convertvector(elements, Words)), lanes);
+  });
+}
+
+// Writes out the block in one lane of `groups`.
+template <Coding kCoding>
+void expand_lane(const CodeGroup<kCoding>* groups, int count, int lane, float* output) {
+  Words shifts{};
+  for (int at = 0; at < kLanes; ++at) shifts[at] = at % 4 * 8;
+  for (const auto* group = groups; group < groups + count; ++group) {
+    HL_UNROLL for (int first = 0; first < kGroup; first += kLanes, output += kLanes) {
+      Words words{};
+      HL_UNROLL for (int at = 0; at < kLanes; ++at) words[at] = group->codes[(first + at) / 4][lane];
+      const int span = first / kCoding.span;
+      Floats values = to_float((words >> shifts & 255) - kCoding.zero) * group->scale[span][lane];
+      if constexpr (kCoding.has_min) values -= group->min[span][lane];
+      store(output, values);
+    }
+  }
+}
+
+// Here the lanes are consecutive blocks.
+template <class Type>
+  requires(!FloatingType<Type>)
+void dequantize(const uint8_t* stored, int64_t count, float* output) {
+  constexpr int kGroups = Type::kValues / kGroup;
+  each_vector(count / Type::kValues, [&](int64_t first, int lanes) __attribute__((noinline)) {
+    typename Type::Group groups[kGroups], *next = groups;
+    Type::decode(Blocks(stored + first * Type::kBytes, Type::kBytes, lanes),
+                 [&](const auto& group) HL_LAMBDA { *next++ = group; });
+    for (int lane = 0; lane < lanes; ++lane) {
+      expand_lane(groups, kGroups, lane, output + (first + lane) * Type::kValues);
+    }
+  });
+}
+
+}  // namespace hybridload::HL_TARGET

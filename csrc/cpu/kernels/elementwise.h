@@ -1,0 +1,114 @@
+// Kernels over one row of floats.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace hybridload::HL_TARGET {
+
+HL_INLINE int least(int a, int b) { return a < b ? a : b; }
+
+// Reads `count` elements, at most a vector's worth, and fills up with zeros.
+template <class Element = float>
+HL_INLINE Vector<Element> load_some(const void* from, int count) {
+  if (count == kLanes) return load<Vector<Element>>(from);
+  Vector<Element> values{};
+  std::memcpy(&values, from, count * sizeof(Element));
+  return values;
+}
+
+HL_INLINE void store_some(float* to, Floats values, int count) {
+  if (count >= kLanes) return store(to, values);
+  for (int lane = 0; lane < count; ++lane) to[lane] = values[lane];
+}
+
+// Calls body(offset, lanes) for each vector's worth of `count`.
+HL_INLINE void each_vector(int64_t count, auto body) {
+  int64_t offset = 0;
+  for (; offset + kLanes <= count; offset += kLanes) body(offset, kLanes);
+  if (offset < count) body(offset, int(count - offset));
+}
+
+// Adding this leaves a float of magnitude below 2^22 rounded, as an integer, in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+constexpr uint32_t kRounderBits = 0x4b400000;
+
+// e^x = 2^n e^r with |r| <= ln(2) / 2, where six terms of the series reach float precision.
+// Saturates at e^-87 and e^87, and passes NaN on.
+HL_INLINE Floats exp(Floats x) {
+  x = min(broadcast(87), max(broadcast(-87), x));
+  const Floats rounded = fma(x, broadcast(1.44269504f), broadcast(kRounder));
+  const Floats n = rounded - kRounder;
+  const Floats r = fma(n, broadcast(2.12194440e-4f), fma(n, broadcast(-0.693359375f), x));
+  Floats series = broadcast(1.0f / 720);
+  for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = fma(series, r, broadcast(term));
+  }
+  return series * as_floats(((Words)rounded + 127) << 23);
+}
+
+HL_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
+
+inline void normalize(const float* values, const float* weight, int count, float epsilon,
+                      float* output) {
+  Floats squares{};
+  each_vector(count, [&](int at, int lanes) HL_LAMBDA {
+    const Floats x = load_some(values + at, lanes);
+    squares = fma(x, x, squares);
+  });
+  const float scale = 1 / __builtin_sqrtf(sum_of(squares) / count + epsilon);
+  each_vector(count, [&](int at, int lanes) HL_LAMBDA {
+    const Floats x = load_some(values + at, lanes) * scale;
+    store_some(output + at, x * load_some(weight + at, lanes), lanes);
+  });
+}
+
+inline void gate(float* values, const float* gates, int count, const Gating& gating) {
+  const auto apply = [&](auto combine) HL_LAMBDA {
+    each_vector(count, [&](int at, int lanes) HL_LAMBDA {
+      const Floats result = combine(load_some(values + at, lanes), load_some(gates + at, lanes));
+      store_some(values + at, result, lanes);
+    });
+  };
+  switch (gating.activation) {
+    case Activation::kSilu:
+      return apply([](Floats x, Floats g) { return x * g * sigmoid(g); });
+    case Activation::kSigmoid:
+      return apply([](Floats x, Floats g) { return x * sigmoid(g); });
+    case Activation::kGeluTanh:  // (1 + tanh(y)) / 2 = sigmoid(2y), and 1.5957... = 2 sqrt(2 / pi)
+      return apply([](Floats x, Floats g) {
+        return x * g * sigmoid(1.59576912f * (g + 0.044715f * g * g * g));
+      });
+    case Activation::kClampedSwiglu:
+      return apply([limit = broadcast(gating.limit), alpha = gating.alpha](Floats x, Floats g) {
+        g = min(limit, g);
+        return (min(limit, max(-limit, x)) + 1.0f) * g * sigmoid(alpha * g);
+      });
+  }
+}
+
+inline void blend(float* target, float keep, const float* source, float scale, int count) {
+  each_vector(count, [&](int at, int lanes) HL_LAMBDA {
+    const Floats kept = load_some(target + at, lanes) * keep;
+    store_some(target + at, fma(load_some(source + at, lanes), broadcast(scale), kept), lanes);
+  });
+}
+
+inline void delta_rule(const DeltaStep& step, float* state, float* output) {
+  each_vector(step.value_width, [&](int at, int lanes) HL_LAMBDA {
+    const auto row = [&](int index) { return state + index * step.value_width + at; };
+    Floats recalled{}, result{};
+    for (int index = 0; index < step.key_width; ++index) {
+      recalled = fma(load_some(row(index), lanes), broadcast(step.key[index]), recalled);
+    }
+    const Floats change = (load_some(step.value + at, lanes) - recalled * step.decay) * step.rate;
+    for (int index = 0; index < step.key_width; ++index) {
+      const Floats kept = load_some(row(index), lanes) * step.decay;
+      const Floats updated = fma(change, broadcast(step.key[index]), kept);
+      store_some(row(index), updated, lanes);
+      result = fma(updated, broadcast(step.query[index]), result);
+    }
+    store_some(output + at, result, lanes);
+  });
+}
+
+}  // namespace hybridload::HL_TARGET

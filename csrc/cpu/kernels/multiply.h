@@ -1,0 +1,194 @@
+// Matrix products, straight from the packed rows.
+//
+// A single token is multiplied while its weights are still in registers. For more, a tile of rows
+// is decoded once into scratch and every token runs past it.
+#pragma once
+
+#include "cpu/kernels/dequantize.h"
+#include "cpu/kernels/dot.h"
+
+namespace hybridload::HL_TARGET {
+
+#ifndef HL_HINT
+#define HL_HINT 3
+#define HL_AHEAD kLanes
+#endif
+constexpr int kTileRows = 2 * kLanes;
+
+// Asks for the rows that come next, a little at a time. A tile reads its rows side by side, a
+// pattern that the hardware does not foresee, and a core only reaches its bandwidth if requests are
+// in flight throughout the arithmetic.
+class Prefetcher {
+ public:
+  HL_INLINE Prefetcher(const void* start, int64_t bytes, int steps)
+      : next_(reinterpret_cast<uintptr_t>(start)), stride_((bytes + steps - 1) / steps) {}
+
+  HL_INLINE void step() {
+    for (int64_t at = 0; at < stride_; at += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(next_ + at), 0, HL_HINT);
+    }
+    next_ += stride_;
+  }
+
+ private:
+  uintptr_t next_;  // may run past the mapping, which a prefetch ignores
+  int64_t stride_;
+};
+
+HL_INLINE int groups_of(const Matrix& matrix) { return (matrix.columns + kGroup - 1) / kGroup; }
+
+HL_INLINE const uint8_t* row_start(const Matrix& matrix, int row) {
+  return matrix.data + (matrix.first + int64_t{row} * matrix.step) * matrix.row_bytes;
+}
+
+HL_INLINE Prefetcher prefetch_rows(const Matrix& matrix, int row, int rows, int steps) {
+  return Prefetcher(row_start(matrix, row), rows * matrix.step * matrix.row_bytes, steps);
+}
+
+// Calls consume(group) for each group of columns of up to kLanes rows.
+template <class Type>
+HL_INLINE void decode_rows(const Matrix& matrix, int row, int rows, auto consume) {
+  using Product = Dot<typename Type::Group>;
+  Blocks blocks(row_start(matrix, row), matrix.step * matrix.row_bytes, rows);
+  const int whole = matrix.columns / Type::kValues;
+  const int count = (matrix.columns + Type::kValues - 1) / Type::kValues;
+  [[maybe_unused]] uint8_t padded[kLanes][Type::kBytes];
+  [[maybe_unused]] Floats factor = broadcast(1);
+  for (int index = 0; index < count; ++index, blocks.offset += Type::kBytes) {
+    if constexpr (FloatingType<Type>) {
+      if (index == whole) {  // only these types' rows can end inside a group
+        std::memset(padded, 0, sizeof padded);
+        for (int lane = 0; lane < kLanes; ++lane) {
+          std::memcpy(padded[lane], blocks.starts[lane] + blocks.offset,
+                      matrix.columns % kGroup * sizeof(typename Type::Element));
+        }
+        blocks = Blocks(padded[0], Type::kBytes, kLanes);
+      }
+    }
+    if constexpr (Type::kScaleGrid) {
+      const ScaleGrid& grid = matrix.scales;
+      if (grid.data && index * kGroup % grid.block_columns == 0) {
+        grid.gather(matrix.first + row * matrix.step, matrix.step, rows,
+                    index * kGroup / grid.block_columns, reinterpret_cast<float*>(&factor));
+      }
+    }
+    Type::decode(blocks, [&](const typename Type::Group& decoded) HL_LAMBDA {
+      typename Type::Group group = Product::prepare(decoded);
+      if constexpr (Type::kScaleGrid) Product::rescale(group, factor);
+      consume(group);
+    });
+  }
+}
+
+template <class Type>
+void multiply_one(const Matrix& matrix, int first_row, int rows, const Batch& batch) {
+  using Product = Dot<typename Type::Group>;
+  constexpr int kGroupBytes = kLanes * Type::kBytes * kGroup / Type::kValues;
+  const auto* input = reinterpret_cast<const typename Product::Input*>(batch.inputs[0]);
+  for (int done = 0; done < rows; done += kLanes) {
+    const int row = first_row + done, lanes = least(kLanes, rows - done);
+    Prefetcher ahead(row_start(matrix, row + HL_AHEAD), kGroupBytes, 1);
+    Floats total[1][1] = {};
+    int index = 0;
+    decode_rows<Type>(matrix, row, lanes, [&](const auto& group) HL_LAMBDA {
+      ahead.step();
+      Product::accumulate(&group, &input, index++, total);
+    });
+    store_some(batch.output + done, total[0][0], lanes);
+  }
+}
+
+// tile[2 * index + vector] is a group of columns for one of the two vectors of rows.
+template <class Group, int kTokens = kTileTokens>
+void multiply_tokens(const Group* tile, int groups, int rows, const Batch& batch,
+                     Prefetcher& prefetcher) {
+  if constexpr (kTokens > 1) {
+    if (batch.tokens < kTokens) {
+      return multiply_tokens<Group, kTokens - 1>(tile, groups, rows, batch, prefetcher);
+    }
+  }
+  const typename Dot<Group>::Input* inputs[kTokens];
+  std::memcpy(inputs, batch.inputs, sizeof inputs);
+  Prefetcher ahead = prefetcher;
+  Floats totals[kTokens][2] = {};
+  for (int index = 0; index < groups; ++index) {
+    ahead.step();
+    Dot<Group>::accumulate(tile + 2 * index, inputs, index, totals);
+  }
+  prefetcher = ahead;
+  HL_UNROLL for (int token = 0; token < kTokens; ++token) {
+    float* output = batch.output + token * batch.stride;
+    store_some(output, totals[token][0], rows);
+    store_some(output + kLanes, totals[token][1], rows - kLanes);
+  }
+}
+
+HL_INLINE int passes_of(const Batch& batch) {
+  return (batch.tokens + kTileTokens - 1) / kTileTokens;
+}
+
+// Shares the tokens evenly among the passes, since a pass with very few is bound by latency.
+template <class Group>
+void multiply_tile(const Group* tile, int groups, int rows, const Batch& batch, float* output,
+                   Prefetcher& ahead) {
+  const int passes = passes_of(batch), fewest = batch.tokens / passes;
+  for (int pass = 0, done = 0; pass < passes; ++pass) {
+    const int tokens = fewest + (pass < batch.tokens % passes);
+    const Batch part{batch.inputs + done, tokens, output + done * batch.stride, batch.stride};
+    multiply_tokens(tile, groups, rows, part, ahead);
+    done += tokens;
+  }
+}
+
+template <class Type>
+void multiply(const Matrix& matrix, int first_row, int rows, const Batch& batch, uint8_t* scratch) {
+  if (batch.tokens == 1) return multiply_one<Type>(matrix, first_row, rows, batch);
+  auto* tile = reinterpret_cast<typename Type::Group*>(scratch);
+  const int groups = groups_of(matrix);
+  for (int done = 0; done < rows; done += kTileRows) {
+    const int row = first_row + done, height = least(kTileRows, rows - done);
+    Prefetcher ahead =
+        prefetch_rows(matrix, row + kTileRows, kTileRows, (2 + passes_of(batch)) * groups);
+    for (int vector = 0; vector < 2; ++vector) {
+      const int skipped = least(vector * kLanes, height - 1);
+      auto* next = tile + vector;
+      decode_rows<Type>(matrix, row + skipped, least(kLanes, height - skipped),
+                        [&](const auto& group) HL_LAMBDA {
+                          ahead.step();
+                          *next = group;
+                          next += 2;
+                        });
+    }
+    multiply_tile(tile, groups, height, batch, batch.output + done, ahead);
+  }
+}
+
+// Here a stored row is a column, and so already has the tile's order. `step` is 1 or 2.
+inline void multiply_transposed(const Matrix& matrix, int first_row, int rows, const Batch& batch,
+                                uint8_t* scratch) {
+  auto* tile = reinterpret_cast<FloatGroup*>(scratch);
+  const int groups = groups_of(matrix);
+  for (int done = 0; done < rows; done += kTileRows) {
+    const int height = least(kTileRows, rows - done);
+    const uint8_t* start =
+        matrix.data + (matrix.first + (first_row + done) * matrix.step) * matrix.type->block_bytes;
+    for (int column = 0; column < groups * kGroup; ++column) {
+      float values[2 * kTileRows] = {};
+      if (column < matrix.columns) {
+        matrix.type->dequantize(start + column * matrix.row_bytes, (height - 1) * matrix.step + 1,
+                                values);
+      }
+      if (matrix.step == 2) {
+        for (int at = 0; at < kTileRows; ++at) values[at] = values[2 * at];
+      }
+      for (int vector = 0; vector < 2; ++vector) {
+        tile[column / kGroup * 2 + vector].values[column % kGroup] =
+            load<Floats>(values + vector * kLanes);
+      }
+    }
+    Prefetcher nothing(nullptr, 0, 1);
+    multiply_tile(tile, groups, height, batch, batch.output + done, nothing);
+  }
+}
+
+}  // namespace hybridload::HL_TARGET

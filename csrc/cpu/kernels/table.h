@@ -1,0 +1,44 @@
+// Gathers the kernels of the instruction set that the including file chose.
+#pragma once
+
+#include "cpu/kernels/attention.h"
+#include "cpu/kernels/multiply.h"
+#include "cpu/kernels/quantize.h"
+#include "quant/types.h"
+
+namespace hybridload::HL_TARGET {
+
+template <class Type>
+constexpr TypeKernels kernels_of() {
+  constexpr int kValues = FloatingType<Type> ? 1 : Type::kValues;
+  return {.name = Type::kName,
+          .block_values = kValues,
+          .block_bytes = Type::kBytes * kValues / Type::kValues,
+          .scale_grid = Type::kScaleGrid,
+          .encoding = Dot<typename Type::Group>::kEncoding,
+          .scratch_per_group = 2 * sizeof(typename Type::Group),
+          .dequantize = dequantize<Type>,
+          .multiply = multiply<Type>,
+.quantize = kQuantize<Type>,
+.weigh_values = kWeighValues<Type>};
+}
+
+template <class... Types>
+constexpr TypeKernels kTypeTable[] = {kernels_of<Types>()...};
+
+template <class... Types>
+constexpr Kernels make_kernels(TypeList<Types...>) {
+  TypeKernels transposed = kernels_of<F32>();
+  transposed.multiply = multiply_transposed;
+  return {.types = kTypeTable<Types...>,
+          .type_count = sizeof...(Types),
+          .transposed = transposed,
+          .encode = {encode_int8, encode_float, encode_bfloat},
+          .normalize = normalize,
+          .gate = gate,
+          .blend = blend,
+          .exponentiate = exponentiate,
+          .delta_rule = delta_rule};
+}
+
+}  // namespace hybridload::HL_TARGET

@@ -1,0 +1,56 @@
+// The inputs of one job, each encoded once however many matrices read it.
+#pragma once
+
+#include <vector>
+
+#include "cpu/products.h"
+#include "cpu/program.h"
+
+namespace hybridload::ops {
+
+class EncodedInputs {
+ public:
+  // Returns the number by which `row` knows this input.
+  int want(const Slot& slot, Encoding encoding) {
+    for (size_t index = 0; index < inputs_.size(); ++index) {
+      const Input& known = inputs_[index];
+      if (known.slot.offset == slot.offset && known.slot.width == slot.width &&
+          known.encoding == encoding) {
+        return static_cast<int>(index);
+      }
+    }
+    inputs_.push_back({slot, encoding, token_bytes_});
+    token_bytes_ += encoded_bytes(encoding, slot.width);
+    return static_cast<int>(inputs_.size()) - 1;
+  }
+
+  void encode(const Pass& pass) {
+    memory_ = pass.machine.inputs.reserve(stride() * pass.tokens);
+    pass.each_token(static_cast<int>(token_bytes_), [&](int token) {
+      for (const Input& input : inputs_) {
+        pass.kernels().encode[static_cast<int>(input.encoding)](
+            pass.at(token, input.slot), input.slot.width, memory_ + token * stride() + input.offset);
+      }
+    });
+  }
+
+  const uint8_t* row(int input, int token) const {
+    return memory_ + token * stride() + inputs_[input].offset;
+  }
+
+ private:
+  struct Input {
+    Slot slot;
+    Encoding encoding;
+    int64_t offset;
+  };
+
+  // An odd number of cache lines, so that the rows do not compete for the same cache sets.
+  int64_t stride() const { return token_bytes_ | 64; }
+
+  std::vector<Input> inputs_;
+  int64_t token_bytes_ = 0;
+  uint8_t* memory_ = nullptr;
+};
+
+}  // namespace hybridload::ops

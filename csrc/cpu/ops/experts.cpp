@@ -1,0 +1,222 @@
+// The expert operation: gate, up, activation and down for every chosen expert, then their mix.
+#include <numeric>
+#include <stdexcept>
+#include <tuple>
+
+#include "cpu/ops/encoded_inputs.h"
+#include "cpu/ops/operations.h"
+#include "cpu/ops/tasks.h"
+
+namespace hybridload::ops {
+namespace {
+
+// A visit is one token's use of one expert. Visits are numbered expert by expert.
+class Visits {
+ public:
+  // A negative expert number means that someone else computes that choice.
+  void sort(const Pass& pass, const std::optional<Routing>& routing, int experts) {
+    per_token_ = routing ? routing->choices.width : 1;
+    const auto each_choice = [&](auto body) {
+      for (int token = 0; token < pass.tokens; ++token) {
+        for (int choice = 0; choice < per_token_; ++choice) {
+          const float expert = routing ? pass.at(token, routing->choices)[choice] : 0;
+          if (!(expert < experts)) throw std::out_of_range("a token chose an expert past the last");
+          if (expert >= 0) body(token, choice, static_cast<int>(expert));
+        }
+      }
+    };
+    starts_.assign(experts + 2, 0);
+    each_choice([&](int, int, int expert) { ++starts_[expert + 2]; });
+    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+    tokens_.resize(starts_.back());
+    by_choice_.assign(pass.tokens * per_token_, -1);
+    each_choice([&](int token, int choice, int expert) {
+      const int visit = starts_[expert + 1]++;
+      tokens_[visit] = token;
+      by_choice_[token * per_token_ + choice] = visit;
+    });
+  }
+
+  int total() const { return static_cast<int>(tokens_.size()); }
+  int per_token() const { return per_token_; }
+  int first(int expert) const { return starts_[expert]; }
+  int count(int expert) const { return starts_[expert + 1] - starts_[expert]; }
+  int token(int visit) const { return tokens_[visit]; }
+  int of(int token, int choice) const { return by_choice_[token * per_token_ + choice]; }
+
+ private:
+  int per_token_ = 1;
+  std::vector<int> starts_, tokens_, by_choice_;
+};
+
+// Each visit has its own result, and a token's are added in the order of its choices. So the
+// experts may be computed in any order, and the mix has the same bits.
+class ExpertMixer {
+ public:
+  ExpertMixer(Slot input, std::vector<Expert> experts, Gating gating, std::optional<Routing> routing,
+              Slot output)
+      : input_(input),
+        output_(output),
+        routing_(routing),
+        gating_(gating),
+        experts_(std::move(experts)) {}
+
+  void operator()(Pass& pass) {
+    if (input_of_.empty()) prepare(pass.kernels());
+    visits_.sort(pass, routing_, static_cast<int>(experts_.size()));
+    inputs_.encode(pass);
+    hidden_ = pass.machine.hidden.reserve(visits_.total() * hidden_stride_);
+    results_ = pass.machine.partial.reserve<float>(visits_.total() * result_stride());
+    if (routing_) {
+      request_experts(pass);
+      while (take_ready_experts()) compute(pass);
+    } else {
+      ready_.assign(1, {0, experts_[0]});
+      compute(pass);
+    }
+    mix(pass);
+  }
+
+ private:
+  struct Ready {
+    int number;
+    Expert matrices;
+  };
+  struct InputNumbers {
+    int gate, up;
+  };
+  static constexpr int64_t kPanelFloats = kMostTokens * kGroup;
+
+  void prepare(const Kernels& kernels) {
+    for (const auto& [gate, up, down] : experts_) {
+      input_of_.push_back({inputs_.want(input_, encoding_for(kernels, gate)),
+                           inputs_.want(input_, encoding_for(kernels, up))});
+      const int64_t hidden_bytes = encoded_bytes(encoding_for(kernels, down), down.columns);
+      hidden_stride_ = std::max(hidden_stride_, hidden_bytes | 64);
+      scratch_bytes_ = std::max({scratch_bytes_, scratch_for(kernels, gate),
+                                 scratch_for(kernels, up), scratch_for(kernels, down)});
+    }
+  }
+
+  void request_experts(const Pass& pass) {
+    needs_.clear();
+    for (int number = 0; number < std::ssize(experts_); ++number) {
+      if (const int count = visits_.count(number)) needs_.push_back({number, float(count) / pass.tokens});
+    }
+    // A pass that needs nearly all of these experts will need nearly all of the next layer's.
+    const bool run_ahead = pass.tokens > 1 && 8 * needs_.size() >= 7 * experts_.size();
+    routing_->cache->request(routing_->bank, needs_, pass.tokens, run_ahead);
+  }
+
+  bool take_ready_experts() {
+    ready_.clear();
+    for (const auto& [number, data] : routing_->cache->next()) {
+      Expert expert = experts_[number];
+      if (data[0]) std::tie(expert.gate.data, expert.up.data, expert.down.data) = std::tuple_cat(data);
+      ready_.push_back({number, expert});
+    }
+    return !ready_.empty();
+  }
+
+  void compute(const Pass& pass) {
+    expand(pass);
+    contract(pass);
+  }
+
+  int64_t result_stride() const { return groups_in(output_.width) * kGroup + 16; }
+
+  // Gate and up are computed a group of rows at a time, which is activated and encoded for `down`
+  // while it is still in the cache.
+  void expand(const Pass& pass) {
+    const Kernels& kernels = pass.kernels();
+    const auto memory = pass.machine.private_memory(2 * kPanelFloats * sizeof(float) + scratch_bytes_);
+    run(pass, &Expert::gate, [&](const Ready& expert, int visit, const Piece& piece, int thread) {
+      float* gates = reinterpret_cast<float*>(memory(thread));
+      float* ups = gates + kPanelFloats;
+      uint8_t* scratch = reinterpret_cast<uint8_t*>(ups + kPanelFloats);
+      const uint8_t *gate_inputs[kMostTokens], *up_inputs[kMostTokens];
+      for (int index = 0; index < piece.tokens; ++index) {
+        const int token = visits_.token(visit + index);
+        gate_inputs[index] = inputs_.row(input_of_[expert.number].gate, token);
+        up_inputs[index] = inputs_.row(input_of_[expert.number].up, token);
+      }
+      const auto& [gate, up, down] = expert.matrices;
+      const Encoding encoding = encoding_for(kernels, down);
+      const int end = piece.first_row + piece.rows;
+      for (int row = piece.first_row; row < end; row += kGroup) {
+        const int rows = std::min(kGroup, end - row);
+        multiply(kernels, gate, row, rows, {gate_inputs, piece.tokens, gates, rows}, scratch);
+        multiply(kernels, up, row, rows, {up_inputs, piece.tokens, ups, rows}, scratch);
+        kernels.gate(ups, gates, piece.tokens * rows, gating_);
+        uint8_t* hidden = hidden_ + visit * hidden_stride_ + encoded_bytes(encoding, row);
+        for (int index = 0; index < piece.tokens; ++index, hidden += hidden_stride_) {
+          kernels.encode[static_cast<int>(encoding)](ups + index * rows, rows, hidden);
+        }
+      }
+    });
+  }
+
+  void contract(const Pass& pass) {
+    const auto scratch = pass.machine.private_memory(scratch_bytes_);
+    run(pass, &Expert::down, [&](const Ready& expert, int visit, const Piece& piece, int thread) {
+      const uint8_t* inputs[kMostTokens];
+      for (int index = 0; index < piece.tokens; ++index) {
+        inputs[index] = hidden_ + (visit + index) * hidden_stride_;
+      }
+      float* output = results_ + visit * result_stride() + piece.first_row;
+      multiply(pass.kernels(), expert.matrices.down, piece.first_row, piece.rows,
+               {inputs, piece.tokens, output, result_stride()}, scratch(thread));
+    });
+  }
+
+  // Calls body(expert, first visit, piece, thread) over the rows of one matrix of each expert.
+  void run(const Pass& pass, Matrix Expert::* matrix, const auto& body) {
+    tasks_.clear();
+    for (const Ready& expert : ready_) {
+      tasks_.add((expert.matrices.*matrix).rows, visits_.count(expert.number));
+    }
+    tasks_.run(pass.machine.pool, [&](const Piece& piece, int thread) {
+      const Ready& expert = ready_[piece.product];
+      body(expert, visits_.first(expert.number) + piece.first_token, piece, thread);
+    });
+  }
+
+  void mix(const Pass& pass) const {
+    pass.each_token(output_.width * visits_.per_token(), [&](int token) {
+      float* output = pass.at(token, output_);
+      std::fill_n(output, output_.width, 0.0f);
+      for (int choice = 0; choice < visits_.per_token(); ++choice) {
+        const int visit = visits_.of(token, choice);
+        if (visit < 0) continue;
+        const float weight = routing_ ? pass.at(token, routing_->choices, 1)[choice] : 1;
+        pass.kernels().blend(output, 1, results_ + visit * result_stride(), weight, output_.width);
+      }
+    });
+  }
+
+  Slot input_, output_;
+  std::optional<Routing> routing_;
+  Gating gating_;
+  std::vector<Expert> experts_;
+
+  EncodedInputs inputs_;
+  std::vector<InputNumbers> input_of_;
+  int64_t hidden_stride_ = 0, scratch_bytes_ = 0;
+
+  // Of the pass in progress.
+  Visits visits_;
+  Tasks tasks_;
+  std::vector<ExpertCache::Need> needs_;
+  std::vector<Ready> ready_;
+  uint8_t* hidden_ = nullptr;  // [visits, hidden_stride_]
+  float* results_ = nullptr;   // [visits, result_stride()]
+};
+
+}  // namespace
+
+Operation mix_experts(Slot input, std::vector<Expert> experts, Gating gating,
+                      std::optional<Routing> routing, Slot output) {
+  return ExpertMixer(input, std::move(experts), gating, routing, output);
+}
+
+}  // namespace hybridload::ops

@@ -1,0 +1,37 @@
+// Several matrix products in one job.
+#include "cpu/ops/encoded_inputs.h"
+#include "cpu/ops/operations.h"
+#include "cpu/ops/tasks.h"
+
+namespace hybridload::ops {
+
+Operation linear(std::vector<Projection> projections) {
+  return [projections = std::move(projections), inputs = EncodedInputs(), tasks = Tasks(),
+          input_of = std::vector<int>()](Pass& pass) mutable {
+    const Kernels& kernels = pass.kernels();
+    int64_t scratch_bytes = 0;
+    tasks.clear();
+    for (const Projection& projection : projections) {
+      if (input_of.size() < projections.size()) {
+        input_of.push_back(inputs.want(projection.input, encoding_for(kernels, projection.matrix)));
+      }
+      scratch_bytes = std::max(scratch_bytes, scratch_for(kernels, projection.matrix));
+      tasks.add(projection.matrix.rows, pass.tokens);
+    }
+    inputs.encode(pass);
+    const auto scratch = pass.machine.private_memory(scratch_bytes);
+    tasks.run(pass.machine.pool, [&](const Piece& piece, int thread) {
+      const auto& [matrix, input, slot] = projections[piece.product];
+      const uint8_t* rows[kMostTokens];
+      for (int token = 0; token < piece.tokens; ++token) {
+        rows[token] = inputs.row(input_of[piece.product], piece.first_token + token);
+      }
+      const int64_t stride = slot ? pass.stride : matrix.rows;
+      float* output = (slot ? pass.at(0, *slot) : pass.output) + piece.first_token * stride;
+      multiply(kernels, matrix, piece.first_row, piece.rows,
+               {rows, piece.tokens, output + piece.first_row, stride}, scratch(thread));
+    });
+  };
+}
+
+}  // namespace hybridload::ops

@@ -1,0 +1,102 @@
+// Operations that treat each token on its own and hold no large weights.
+#include <cmath>
+
+#include "cpu/ops/operations.h"
+#include "cpu/products.h"
+
+namespace hybridload::ops {
+namespace {
+
+// Makes an operation of body(pass, token, head).
+Operation for_each_head(Slot slot, auto body) {
+  return [slot, body = std::move(body)](Pass& pass) {
+    pass.each_token(slot.size(), [&](int token) {
+      for (int head = 0; head < slot.heads; ++head) body(pass, token, head);
+    });
+  };
+}
+
+}  // namespace
+
+Operation embed(const Matrix& table, float scale, Slot output) {
+  return for_each_head(output, [=](const Pass& pass, int token, int) {
+    float* row = pass.at(token, output);
+    dequantize_rows(table, pass.token_ids[token], 1, row);
+    for (int column = 0; column < output.width; ++column) row[column] *= scale;
+  });
+}
+
+Operation normalize(Slot input, Values weight, float epsilon, Slot output) {
+  return for_each_head(input, [=](const Pass& pass, int token, int head) {
+    pass.kernels().normalize(pass.at(token, input, head), weight.data(), input.width, epsilon,
+                             pass.at(token, output, head));
+  });
+}
+
+Operation add(Slot target, Slot source, float scale) {
+  return for_each_head(target, [=](const Pass& pass, int token, int head) {
+    pass.kernels().blend(pass.at(token, target, head), 1, pass.at(token, source, head), scale,
+                         target.width);
+  });
+}
+
+Operation gate(Slot target, Slot gates, Activation activation) {
+  return for_each_head(target, [=](const Pass& pass, int token, int head) {
+    float* values = pass.at(token, target, head);
+    const float* gate_values = pass.at(token, gates, head);
+    if (gates.width == target.width) {
+      return pass.kernels().gate(values, gate_values, target.width, {activation});
+    }
+    float factor = 1;
+    pass.kernels().gate(&factor, gate_values, 1, {activation});
+    for (int column = 0; column < target.width; ++column) values[column] *= factor;
+  });
+}
+
+Operation gather(std::vector<int> offsets, Slot output) {
+  return for_each_head(output, [=](const Pass& pass, int token, int head) {
+    const float* row = pass.activations + token * pass.stride;
+    const int* sources = offsets.data() + head * output.width;
+    float* values = pass.at(token, output, head);
+    for (int column = 0; column < output.width; ++column) values[column] = row[sources[column]];
+  });
+}
+
+Operation angles(std::vector<double> frequencies, float scale, Slot output) {
+  return [=](Pass& pass) {
+    pass.each_token(32 * output.size(), [&](int token) {
+      float *cosines = pass.at(token, output, 0), *sines = pass.at(token, output, 1);
+      for (int pair = 0; pair < output.width; ++pair) {
+        const double angle = (pass.position + token) * frequencies[pair];
+        cosines[pair] = static_cast<float>(std::cos(angle) * scale);
+        sines[pair] = static_cast<float>(std::sin(angle) * scale);
+      }
+    });
+  };
+}
+
+Operation rotate(Slot target, Slot angles, bool interleaved) {
+  return for_each_head(target, [=](const Pass& pass, int token, int head) {
+    const float *cosines = pass.at(token, angles, 0), *sines = pass.at(token, angles, 1);
+    const auto turn = [&](float* __restrict first, float* __restrict second, int step) {
+      for (int pair = 0; pair < angles.width; ++pair) {
+        const float x = first[pair * step], y = second[pair * step];
+        first[pair * step] = x * cosines[pair] - y * sines[pair];
+        second[pair * step] = y * cosines[pair] + x * sines[pair];
+      }
+    };
+    float* values = pass.at(token, target, head);
+    interleaved ? turn(values, values + 1, 2) : turn(values, values + angles.width, 1);
+  });
+}
+
+Operation keep_wanted() {
+  return [](Pass& pass) {
+    const int dropped = pass.tokens - pass.wanted;
+    pass.activations += dropped * pass.stride;
+    pass.position += dropped;
+    pass.tokens = pass.wanted;
+  };
+}
+
+}  // namespace hybridload::ops

@@ -1,0 +1,74 @@
+// Divides several matrix products into tasks for one job.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "cpu/products.h"
+#include "cpu/thread_pool.h"
+
+namespace hybridload::ops {
+
+// More encoded tokens than this would not stay in a core's own cache.
+constexpr int kMostTokens = 256;
+
+// Some rows of a product, for some of its tokens.
+struct Piece {
+  int product;
+  int first_row, rows;
+  int first_token, tokens;
+};
+
+// A task is kGroup rows, for up to kMostTokens tokens.
+class Tasks {
+ public:
+  void clear() { products_.clear(); }
+  void add(int rows, int tokens) { products_.push_back({rows, tokens}); }
+
+  // Calls body(piece, thread), with neighbouring tasks joined into one piece.
+  void run(ThreadPool& pool, const auto& body) {
+    divide(pool.size());
+    pool.run(starts_.back(), [&](int task, int end, int thread) {
+      auto index = std::upper_bound(starts_.begin(), starts_.end(), task) - starts_.begin() - 1;
+      for (; task < end; ++index) {
+        Piece piece = pieces_[index];
+        const int stop = std::min(end, starts_[index + 1]);
+        piece.first_row = (task - starts_[index]) * kGroup;
+        piece.rows = std::min(piece.rows - piece.first_row, (stop - task) * kGroup);
+        body(piece, thread);
+        task = stop;
+      }
+    });
+  }
+
+ private:
+  // Each split of the tokens decodes the weights again, which costs as much as a few tokens. So
+  // they are split further only to give every thread some tasks, and never below this.
+  static constexpr int kFewestTokens = 24;
+
+  void divide(int threads) {
+    int64_t work = 0;
+    for (const auto [rows, tokens] : products_) work += int64_t{groups_in(rows)} * tokens;
+    const int most = static_cast<int>(std::clamp<int64_t>(work / (4 * threads), kFewestTokens, kMostTokens));
+    pieces_.clear();
+    starts_.assign(1, 0);
+    for (int product = 0; product < std::ssize(products_); ++product) {
+      const auto [rows, tokens] = products_[product];
+      const int splits = (tokens + most - 1) / most;
+      for (int split = 0; split < splits; ++split) {
+        const int first = tokens * split / splits;
+        pieces_.push_back({product, 0, rows, first, tokens * (split + 1) / splits - first});
+        starts_.push_back(starts_.back() + groups_in(rows));
+      }
+    }
+  }
+
+  struct Product {
+    int rows, tokens;
+  };
+  std::vector<Product> products_;
+  std::vector<Piece> pieces_;
+  std::vector<int> starts_;  // each piece's first task, then the number of tasks
+};
+
+}  // namespace hybridload::ops

@@ -1,0 +1,70 @@
+// AVX-512 with VNNI: 16 lanes, 32 registers. See portable.h for what each operation means.
+#pragma once
+
+// GCC 12 warns about the undefined vectors in its own header.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#define HL_LANES 16
+#include "cpu/simd/vectors.h"
+
+namespace hybridload::HL_TARGET {
+
+constexpr int kTileTokens = 6;
+constexpr int kValueVectors = 4;
+
+HL_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+HL_INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+
+HL_INLINE void store_halves(void* to, Floats values) {
+  store(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+HL_INLINE Floats half_to_float(Words bits) {
+  return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)bits));
+}
+
+HL_INLINE Ints load_bytes(const void* from) { return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from)); }
+
+HL_INLINE void store_bytes(void* to, Ints numbers) {
+  store(to, _mm512_cvtepi32_epi8((__m512i)numbers));
+}
+
+HL_INLINE Words look_up(const uint8_t (&table)[16], Words nibbles) {
+  return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)nibbles);
+}
+
+HL_INLINE Quad load_quad(const uint8_t* const* rows, int64_t offset) {
+  __m512i part[4];  // part[i] holds rows i, i + 4, i + 8 and i + 12
+  HL_UNROLL for (int i = 0; i < 4; ++i) {
+    part[i] = _mm512_castsi128_si512(load<__m128i>(rows[i] + offset));
+    part[i] = _mm512_inserti32x4(part[i], load<__m128i>(rows[i + 4] + offset), 1);
+    part[i] = _mm512_inserti32x4(part[i], load<__m128i>(rows[i + 8] + offset), 2);
+    part[i] = _mm512_inserti32x4(part[i], load<__m128i>(rows[i + 12] + offset), 3);
+  }
+  const __m512i a = _mm512_unpacklo_epi32(part[0], part[1]);
+  const __m512i b = _mm512_unpacklo_epi32(part[2], part[3]);
+  const __m512i c = _mm512_unpackhi_epi32(part[0], part[1]);
+  const __m512i d = _mm512_unpackhi_epi32(part[2], part[3]);
+  return {(Words)_mm512_unpacklo_epi64(a, b), (Words)_mm512_unpackhi_epi64(a, b),
+          (Words)_mm512_unpacklo_epi64(c, d), (Words)_mm512_unpackhi_epi64(c, d)};
+}
+
+template <int kMaxCode>
+struct ByteDot {
+  static constexpr bool kSigned = false;
+  Ints sum;
+
+  HL_INLINE void add(int, Words codes, uint32_t inputs) {
+    sum = (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, _mm512_set1_epi32(inputs));
+  }
+  HL_INLINE Ints total() const { return sum; }
+};
+
+}  // namespace hybridload::HL_TARGET

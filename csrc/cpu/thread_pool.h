@@ -1,0 +1,56 @@
+// A persistent pool for jobs that last from microseconds to seconds.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace hybridload {
+
+// A job ends when its work is done, not when every thread has shown up, so a thread that the system
+// has set aside delays nobody unless it holds work. Idle threads spin briefly and then sleep.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  int size() const { return static_cast<int>(workers_.size()) + 1; }
+
+  // Calls body(begin, end, thread) on ranges that cover [0, count), and returns when all are done.
+  // The caller works too, as thread 0. One job runs at a time, and `body` must not throw.
+  template <class Body>
+  void run(int count, const Body& body) {
+    if (count <= 0) return;
+    if (count == 1 || workers_.empty()) return body(0, count, 0);
+    body_ = &body;
+    call_ = [](const void* erased, int begin, int end, int thread) {
+      (*static_cast<const Body*>(erased))(begin, end, thread);
+    };
+    share(count);
+  }
+
+ private:
+  void share(int count);
+  bool has_work() const;
+  void work(int thread);
+  void serve(int thread);
+  void stop();
+
+  // The job. Only a thread that holds one of its ranges may read these.
+  const void* body_ = nullptr;
+  void (*call_)(const void*, int, int, int) = nullptr;
+  std::vector<int> bounds_;
+
+  alignas(128) std::atomic<uint64_t> tickets_{0};  // ranges in the job << 32 | ranges taken
+  alignas(128) std::atomic<int> unfinished_{0};
+  alignas(128) std::atomic<int> sleepers_{0};
+  std::atomic<bool> stopping_{false};
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace hybridload

@@ -1,0 +1,91 @@
+// The vocabulary in which every weight type is described, once, for every instruction set.
+//
+// A decoder works on several blocks at a time, one per SIMD lane. It reads them through
+// `block.quad(offset)`: 16 bytes of each block, as four `Words`. It then hands `emit` the block's
+// values in order, 32 at a time. `Words`, `Floats` and their few operations come from the
+// cpu/simd header that the including file chose. No read may pass the end of a block.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace hybridload::HL_TARGET {
+
+// How a type's integer codes become weights: scale * (code - zero) - min.
+struct Coding {
+  int span;  // values that share a scale and a min: 16 or 32
+  int max_code;
+  int zero;
+  bool has_min = false;
+};
+
+template <Coding kCoding>
+struct CodeGroup {
+  static constexpr int kSpans = 32 / kCoding.span;
+  Words codes[8];  // one unsigned code per byte, in the order of the values
+  Floats scale[kSpans];
+  [[no_unique_address]] std::array<Floats, kCoding.has_min ? kSpans : 0> min;
+};
+
+struct FloatGroup {
+  Floats values[32];
+};
+
+template <int kBlockValues, int kBlockBytes, Coding kTypeCoding>
+struct Quantized {
+  static constexpr int kValues = kBlockValues;
+  static constexpr int kBytes = kBlockBytes;
+  static constexpr Coding kCoding = kTypeCoding;
+  static constexpr bool kScaleGrid = false;  // true where the scales lie in a tensor of their own
+  using Group = CodeGroup<kTypeCoding>;
+};
+
+// `kWidth` bits of each byte, from bit `shift` up.
+template <int kWidth>
+HL_INLINE Words byte_fields(Words words, int shift) {
+  return (words >> shift) & (0x01010101u * ((1u << kWidth) - 1));
+}
+
+// `kWidth` bits of each byte, moved from bit `from` to bit `to`.
+template <int kWidth>
+HL_INLINE Words move_fields(Words words, int from, int to) {
+  const Words moved = from > to ? words >> (from - to) : words << (to - from);
+  return moved & (0x01010101u * ((1u << kWidth) - 1) << to);
+}
+
+// `width` bits of each word, from bit `shift` up.
+HL_INLINE Words field(Words words, int shift, int width) {
+  return (words >> shift) & ((1u << width) - 1);
+}
+
+HL_INLINE Words byte_at(const Quad& quad, int index) {
+  return field(quad[index / 4], index % 4 * 8, 8);
+}
+
+HL_INLINE Words short_at(const Quad& quad, int index) {
+  return field(quad[index / 2], index % 2 * 16, 16);
+}
+
+// Bits `shift` to `shift + 3` of each word, moved to bit 0 of its four bytes.
+HL_INLINE Words spread_bits(Words words, int shift) {
+  return (field(words, shift, 4) * 0x00204081u) & 0x01010101u;
+}
+
+// 32 bytes of each block.
+HL_INLINE std::array<Words, 8> octet(const auto& block, int offset) {
+  const Quad low = block.quad(offset), high = block.quad(offset + 16);
+  return {low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]};
+}
+
+// The commonest packing: byte j holds value j in its low nibble and value j + 16 in its high one.
+HL_INLINE void split_nibbles(const Quad& packed, Words (&codes)[8]) {
+  HL_UNROLL for (int word = 0; word < 8; ++word) {
+    codes[word] = byte_fields<4>(packed[word % 4], word / 4 * 4);
+  }
+}
+
+HL_INLINE void look_up_all(const uint8_t (&table)[16], Words (&codes)[8]) {
+  HL_UNROLL for (Words& word : codes) word = look_up(table, word);
+}
+
+}  // namespace hybridload::HL_TARGET

@@ -1,0 +1,63 @@
+// Floating-point types. They have no blocks on disk, but are decoded 32 values at a time too.
+#pragma once
+
+#include "quant/coding.h"
+
+namespace hybridload::HL_TARGET {
+
+// `Type::widen` converts the value in the low bits of each word, and ignores the other bits.
+template <class Type, class Stored>
+struct Floating {
+  using Element = Stored;
+  using Group = FloatGroup;
+  static constexpr int kValues = 32;
+  static constexpr int kBytes = 32 * sizeof(Stored);
+  static constexpr bool kScaleGrid = sizeof(Stored) == 1;
+
+  HL_INLINE static void decode(const auto& block, auto&& emit) {
+    constexpr int kPerWord = 4 / sizeof(Stored);
+    Group group;
+    HL_UNROLL for (int quad = 0; quad < kBytes / 16; ++quad) {
+      const Quad words = block.quad(16 * quad);
+      HL_UNROLL for (int value = 0; value < 4 * kPerWord; ++value) {
+        const int shift = value % kPerWord * 8 * sizeof(Stored);
+        group.values[4 * kPerWord * quad + value] = Type::widen(words[value / kPerWord] >> shift);
+      }
+    }
+    emit(group);
+  }
+};
+
+struct F32 : Floating<F32, uint32_t> {
+  static constexpr char kName[] = "F32";
+  HL_INLINE static Floats widen(Words bits) { return as_floats(bits); }
+};
+
+struct F16 : Floating<F16, uint16_t> {
+  static constexpr char kName[] = "F16";
+  HL_INLINE static Floats widen(Words bits) { return half_to_float(bits); }
+};
+
+struct BF16 : Floating<BF16, uint16_t> {
+  static constexpr char kName[] = "BF16";
+  HL_INLINE static Floats widen(Words bits) { return as_floats(bits << 16); }
+};
+
+// Read as an f16 whose exponent bias is 8 too large. Only 0x7f and 0xff are NaN.
+struct F8_E4M3 : Floating<F8_E4M3, uint8_t> {
+  static constexpr char kName[] = "F8_E4M3";
+  HL_INLINE static Floats widen(Words bits) {
+    const Words magnitude = bits & 0x7f, nan = (magnitude + 1) & 0x80;
+    return half_to_float((bits & 0x80) << 8 | (magnitude | nan) << 7) * 256.0f;
+  }
+};
+
+struct F8_E5M2 : Floating<F8_E5M2, uint8_t> {
+  static constexpr char kName[] = "F8_E5M2";
+  HL_INLINE static Floats widen(Words bits) { return half_to_float(bits << 8); }
+};
+
+template <class Type>
+concept FloatingType = requires { typename Type::Element; };
+
+}  // namespace hybridload::HL_TARGET

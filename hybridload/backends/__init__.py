@@ -1,0 +1,1 @@
+"""The back ends, which run a decoder on some hardware."""

@@ -1,0 +1,1 @@
+"""Turns candidate files into one validated checkpoint, whatever their formats."""

@@ -1,0 +1,200 @@
+"""Puts one model together from a main source and any others, and notes every problem on the way."""
+
+import fnmatch
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from hybridload.checkpoint import validation
+from hybridload.checkpoint.identity import Identity, identify
+from hybridload.checkpoint.mapping import Holding, Match, Supply, match_source
+from hybridload.checkpoint.source import Source
+from hybridload.errors import HybridLoadError, ValidationError
+from hybridload.formats import limits
+from hybridload.schema.table import Table
+from hybridload.schema.tensors import EMBEDDING, HEAD, build_table, table_size
+
+Items = list[tuple[str, int]]  # parts' names, with the number of an item
+
+
+@dataclass(frozen=True)
+class Addition:
+    """A further source, and which items to take from it."""
+
+    source: Source
+    option: str  # how it was asked for
+    choose: Callable[[Table, Supply], Items]  # given the table, and what the source supplies
+
+
+def routed_experts(table: Table, _: Supply) -> Items:
+    return [(part.name, item) for part in table.parts.values() if part.is_expert for item in range(part.count)]
+
+
+def everything_held(_: Table, supply: Supply) -> Items:
+    return [(part, item) for part, holdings in supply.items() for item, holding in enumerate(holdings) if holding]
+
+
+def named_like(pattern: str) -> Callable[[Table, Supply], Items]:
+    """Items that have a name, in either convention, that a glob matches."""
+    matches = re.compile(fnmatch.translate(pattern)).match
+
+    def choose(table: Table, _: Supply) -> Items:
+        chosen = []
+        for entry in table.entries.values():
+            every = range(entry.parts[0].count or 1)
+            listed = table.usual(entry.convention, entry.parts[0].name) is entry
+            for item, name in enumerate(entry.names()):
+                if name == pattern or (listed and matches(name)):
+                    chosen += [(part.name, each) for part in entry.parts for each in ([item] if entry.per_item else every)]
+        return chosen
+
+    return choose
+
+
+@dataclass(eq=False)
+class Assembly:
+    name: str  # what the user asked for
+    sources: list[Source]
+    identity: Identity
+    text_from: list[Source | Path]  # where to look for the tokenizer, in order
+    table: Table = field(default_factory=Table)
+    supply: Supply = field(default_factory=dict)
+    tied: bool = False
+    errors: list[HybridLoadError] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # these keep it from opening
+    unsupported: list[str] = field(default_factory=list)  # these keep it from running
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    ignored: dict[str, str] = field(default_factory=dict)  # file -> why
+
+    @property
+    def all_problems(self) -> list[str]:
+        return [*map(str, self.errors), *self.problems, *self.unsupported]
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.errors and not self.problems and self.identity.spec is not None
+
+    @property
+    def bits_per_weight(self) -> float:
+        tensors = [tensor for source in self.sources for tensor in source.tensors.values()]
+        return 8 * sum(tensor.size for tensor in tensors) / max(1, sum(math.prod(tensor.shape) for tensor in tensors))
+
+    def error(self) -> HybridLoadError:
+        if len(self.errors) == len(self.all_problems) == 1:
+            return self.errors[0]
+        return ValidationError.of(self.name, self.all_problems, path=self.name)
+
+
+def _with_stored_vocabulary(identity: Identity, sources: Sequence[Source], notes: list[str]) -> None:
+    """An embedding may be padded past the config's size. Only a GGUF, which cuts padding off, may fall short of it."""
+    assert identity.spec is not None
+    names = (EMBEDDING, "model.embed_tokens.weight")
+    for source in sources:
+        for tensor in (source.tensors[name] for name in names if name in source.tensors):
+            rows, expected = tensor.shape[0] if tensor.shape else 0, identity.spec.vocabulary
+            if expected < rows <= limits.WIDTH or (source.format == "gguf" and expected - 1024 < rows < expected and rows):
+                notes.append(f"{tensor.name} has {rows:,} rows, where {identity.origin} says {expected:,}.")
+                identity.spec, identity.values = replace(identity.spec, vocabulary=rows), {**identity.values, "vocab_size": rows}
+            return
+
+
+def _same_bytes(first: Holding | None, second: Holding | None) -> bool:
+    """As in a pickled state dict, which lists a tied matrix under both names."""
+    if not (first and second) or {first.source.format, second.source.format} != {"pytorch"}:
+        return False
+    return bool(first.tensor.data().ctypes.data == second.tensor.data().ctypes.data)
+
+
+def _lend_tied(supply: Supply) -> None:
+    """Lets whichever of embedding and head is stored answer for the other."""
+    (embedding,), (head,) = supply[EMBEDDING], supply[HEAD]
+    if not (embedding and head) or _same_bytes(embedding, head):
+        supply[EMBEDDING], supply[HEAD] = [embedding or head], [embedding or head]
+
+
+def _add(assembly: Assembly, addition: Addition, layers: int) -> None:
+    source, table, own = addition.source, assembly.table, identify(addition.source)
+    if problem := validation.disagreement(assembly.identity, own):
+        assembly.problems.append(problem)
+        return
+    offered = match_source(source, table, layers).supply
+    items = addition.choose(table, offered)
+    if assembly.tied or (own.spec and own.spec.tied):
+        _lend_tied(offered)
+    if not items:
+        assembly.problems.append(f"{addition.option} matches no tensor of this model. See `hybridload inspect --tensors`.")
+    if lacking := dict.fromkeys(part for part, item in items if not offered[part][item]):
+        assembly.problems.append(f"{addition.option} asks {source.label} for {validation.folded(lacking)}, which it lacks.")
+    still_tied = assembly.tied and offered[EMBEDDING][0] is offered[HEAD][0]
+    for part, item in items:
+        for name in (EMBEDDING, HEAD) if still_tied and part in (EMBEDDING, HEAD) else (part,):
+            assembly.supply[name][item] = offered[part][item] or assembly.supply[name][item]
+
+
+def _map_tensors(assembly: Assembly, main: Source, additions: Sequence[Addition]) -> None:
+    identity = assembly.identity
+    _with_stored_vocabulary(identity, assembly.sources, assembly.notes)
+    assert identity.spec is not None and identity.family is not None
+    layers = len(identity.spec.layers)
+    assembly.table = build_table(identity.spec, identity.family.naming)
+    own: Match = match_source(main, assembly.table, layers)
+    assembly.supply = supply = own.supply
+    (embedding,), (head,) = supply[EMBEDDING], supply[HEAD]
+    assembly.tied = identity.spec.tied and (not (embedding and head) or _same_bytes(embedding, head))
+    if assembly.tied:
+        _lend_tied(supply)
+    for addition in additions:
+        _add(assembly, addition, layers)
+    assembly.tied = assembly.tied and supply[EMBEDDING][0] is supply[HEAD][0]
+    if own.prediction_tensors:
+        assembly.notes.append(f"The multi-token prediction layers ({own.prediction_tensors:,} tensors) are skipped.")
+    holdings = validation.holdings_of(supply)
+    if not assembly.problems:
+        assembly.problems += validation.completeness(identity, assembly.table, supply, main, own)
+    assembly.problems += validation.shapes(identity, holdings)
+    assembly.unsupported += validation.unrunnable_types(holdings)
+
+
+def _implausible(identity: Identity, sources: Sequence[Source]) -> str | None:
+    """A table takes memory in proportion to the sizes in a config, so they must be in proportion to the files."""
+    assert identity.spec is not None
+    stored_bytes = sum(each.file.size for source in sources for each in source.headers)
+    if table_size(identity.spec) <= max(stored_bytes // 16, 2**22):
+        return None
+    return f"{identity.origin} describes a far larger model than {sources[0].label} can hold. Check that they belong together."
+
+
+def assemble(
+    name: str,
+    main: Source,
+    additions: Sequence[Addition] = (),
+    *,
+    identity: Identity | None = None,
+    overrides: Mapping[str, object] | None = None,
+) -> Assembly:
+    """`identity` is the config to use in place of the main source's own."""
+    sources = list(dict.fromkeys([main, *(addition.source for addition in additions)]))
+    borrowed = identity is not None
+    if identity is None:  # a source without a config, such as a merged file, takes one from the others
+        identity = identify(next((each for each in sources if each.format == "gguf" or each.config), main), overrides)
+    assembly = Assembly(name, sources, identity, list(sources), problems=list(identity.problems), notes=list(identity.notes))
+    for source in sources:
+        assembly.errors += source.errors
+        assembly.problems += source.problems
+        assembly.notes += source.notes
+        assembly.warnings += source.warnings
+    if not all(source.is_sound for source in sources):
+        assembly.problems = [problem for source in sources for problem in source.problems]
+        assembly.problems += identity.problems if main.format != "gguf" else []
+    elif identity.unknown:
+        (assembly.problems if additions else assembly.unsupported).append(identity.unknown)
+    elif identity.spec:
+        stranger = validation.disagreement(identity, identify(main)) if borrowed and main.format == "gguf" else None
+        if problem := stranger or _implausible(identity, sources):
+            assembly.problems.append(problem)
+        else:
+            _map_tensors(assembly, main, additions)
+    return assembly

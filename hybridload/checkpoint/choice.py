@@ -1,0 +1,117 @@
+"""Chooses among the candidates at one location, by what their headers say. It never blends two whole models."""
+
+from collections.abc import Callable, Sequence
+from itertools import combinations
+
+from hybridload.checkpoint import validation
+from hybridload.checkpoint.assembly import Addition, Assembly, everything_held
+from hybridload.checkpoint.mapping import match_source
+from hybridload.checkpoint.source import Source, read_source
+from hybridload.errors import SourceNotFoundError, UnsupportedError
+from hybridload.sources import filesets
+from hybridload.sources.filesets import FileSet
+from hybridload.sources.local import Location
+
+Assemble = Callable[[Source, Sequence[Addition]], Assembly]
+
+
+def _wanted_sets(location: Location) -> list[FileSet]:
+    sets = location.sets
+    if not sets:
+        remedy = "It has a config, so its weights were probably not downloaded." if (location.folder / "config.json").exists() else "Check the path."
+        raise SourceNotFoundError(f"{location.name} holds no GGUF, safetensors or PyTorch weights. {remedy}", path=location.folder)
+    if location.selector:
+        wanted, reason = filesets.selected(location.name, sets, location.selector), "it was not selected"
+    elif any(each.format == "safetensors" for each in sets):
+        wanted, reason = [each for each in sets if each.format != "pytorch"], "safetensors are preferred"
+    else:
+        return sets
+    location.ignored |= {each.label: reason for each in sets if each not in wanted}
+    return wanted
+
+
+def _models(location: Location, *, own_config: bool) -> list[Source]:
+    """Reads the candidates, and leaves out what is no model, and second names for the same file."""
+    models: dict[object, Source] = {}
+    kinds = []
+    for files in _wanted_sets(location):
+        source = read_source(location.folder, files, own_config=own_config)
+        identity = tuple(header.file.identity for header in source.headers) if source.is_sound else files.label
+        if kind := source.other_kind:
+            kinds.append(f"{source.path} is {kind}, not a model.")
+            location.ignored[files.label] = f"it is {kind}"
+        elif models.setdefault(identity, source) is not source:
+            location.ignored[files.label] = f"it is the same file as {models[identity].files.label}"
+    if not models:
+        raise UnsupportedError(f"{' '.join(kinds)} Give the path of the model's own weights.", path=location.name)
+    return list(models.values())
+
+
+def _combined(sources: Sequence[Source], assemble: Assemble) -> Assembly | None:
+    """One whole model from partial ones, provided that no weight is in two of them."""
+    main, *others = sorted(sources, key=lambda source: source.config is None)
+    assembly = assemble(main, [Addition(each, f"The folder's {each.files.label}", everything_held) for each in others])
+    if not assembly.is_whole or not assembly.identity.spec:
+        return None
+    matches = [match_source(each, assembly.table, len(assembly.identity.spec.layers)) for each in sources]
+    held = [set(everything_held(assembly.table, match.supply)) for match in matches]
+    if any(match.surplus for match in matches) or any(first & second for first, second in combinations(held, 2)):
+        return None
+    assembly.notes.append(f"No file is a whole model, so {' and '.join(each.files.label for each in sources)} are combined.")
+    return assembly
+
+
+def _one_model_twice(assemblies: Sequence[Assembly]) -> bool:
+    first, second = (each.identity for each in assemblies)
+    return not validation.disagreement(first, second) and not validation.disagreement(second, first)
+
+
+def _prefer(location: Location, candidates: list[Assembly], among: list[FileSet], *, precise: bool) -> Assembly:
+    """Chooses among whole models. With `precise`, copies of one model are told apart by their size."""
+    if len(candidates) == 1:
+        return candidates[0]
+    copies = all(_one_model_twice(pair) for pair in combinations(candidates, 2))
+    by_format = {each.sources[0].format == "gguf": each for each in candidates}
+    if copies and precise:
+        best = max(candidates, key=lambda each: (round(each.bits_per_weight), each.sources[0].format != "gguf"))
+        reason = "a more precise copy is here"
+        best.notes.append(f"{location.name} holds several copies; using the most precise, {best.sources[0].files.label}.")
+    elif len(candidates) == len(by_format) == 2 and by_format[False].sources[0].files.is_top_level > by_format[True].sources[0].files.is_top_level:
+        best, reason = by_format[False], "it is in a subfolder"
+    elif copies and len(candidates) == len(by_format) == 2:
+        best, reason = by_format[True], "the GGUF is preferred"
+        other = by_format[False].sources[0].format
+        best.notes.append(f"{location.name} holds the model in two formats; using the GGUF. For the other, select {other!r}.")
+    else:
+        raise filesets.ambiguous(location.name, [each.sources[0].files for each in candidates], among)
+    location.ignored |= {each.sources[0].files.label: reason for each in candidates if each is not best}
+    return best
+
+
+def choose(location: Location, assemble: Assemble, *, own_config: bool = True, precise: bool = False) -> Assembly:
+    sources = _models(location, own_config=own_config)
+    among = [each for each in location.sets if each in (source.files for source in sources) or location.selector]
+    assemblies = [assemble(source, []) for source in sources]
+    # A GGUF of an unknown family cannot be checked, but is a model all the same.
+    whole = [each for each in assemblies if each.is_whole or (each.sources[0].format == "gguf" and each.unsupported and not each.problems)]
+    if len(assemblies) == 1:
+        chosen = assemblies[0]
+    elif whole:
+        chosen = _prefer(location, whole, among, precise=precise)
+        for each in assemblies:
+            if each not in whole:
+                source = each.sources[0]
+                location.ignored[source.files.label] = "it is not a whole model" if source.is_sound else "it is damaged or incomplete"
+                if not source.is_sound:
+                    chosen.warnings.append(f"{source.files.label} is ignored: {each.all_problems[0]}")
+    elif all(source.is_sound for source in sources) and (together := _combined(sources, assemble)):
+        chosen = together
+    elif not any(each.errors or each.problems for each in assemblies):
+        raise filesets.ambiguous(location.name, [source.files for source in sources], among)
+    else:
+        chosen = assemblies[0]
+        for each in assemblies[1:]:
+            chosen.problems += [problem for problem in each.all_problems if problem not in chosen.all_problems]
+    chosen.ignored |= {str(location.folder / name): reason for name, reason in location.ignored.items()}
+    chosen.warnings += location.warnings
+    return chosen

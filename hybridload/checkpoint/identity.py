@@ -1,0 +1,111 @@
+"""Finds a model's family and blocks, from config.json or from GGUF metadata."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from hybridload.checkpoint.source import Source
+from hybridload.errors import UnsupportedError
+from hybridload.families import all_families
+from hybridload.formats.companions import foreign_scheme, unsupported_scheme
+from hybridload.schema.blocks import Spec
+from hybridload.schema.config import Config
+from hybridload.schema.family import Family, GgufFields
+from hybridload.schema.metadata import config_from_gguf
+from hybridload.schema.rope import with_overrides
+
+_INHERITED = ("tie_word_embeddings", "quantization_config", "bos_token_id", "eos_token_id")
+
+
+@dataclass
+class Identity:
+    origin: str  # the file that the config came from
+    values: dict[str, Any] = field(default_factory=dict)  # in config.json's spelling
+    family: Family | None = None
+    spec: Spec | None = None  # None if the family is unknown, or the config has problems
+    unknown: str | None = None  # why there is no family
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def config(self) -> Config:
+        return Config(self.values, self.origin, self.family.defaults if self.family else {})
+
+
+def _unknown_family(origin: str, kind: str, name: object, remedy: str) -> str:
+    known = ", ".join(family.name for family in all_families())
+    return f"{origin} has the {kind} {name!r:.80}, which is not supported. The families are: {known}. {remedy}"
+
+
+def _unknown_architecture(origin: str, architecture: object) -> str:
+    return _unknown_family(origin, "architecture", architecture, "Try backend='llama.cpp' (--backend llama.cpp).")
+
+
+def _text_part(config: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(text := config.get("text_config"), dict):
+        return dict(config)
+    return {"model_type": config.get("model_type"), **{name: config[name] for name in _INHERITED if name in config}, **text}
+
+
+def _family_of(values: Mapping[str, Any]) -> Family | None:
+    """MiniCPM's configs, among others, name only a class."""
+    if model_type := values.get("model_type"):
+        return next((family for family in all_families() if model_type in family.model_types), None)
+    return next((family for family in all_families() if values.get("architectures") == [family.class_name]), None)
+
+
+def from_config(config: Mapping[str, Any], origin: str, overrides: Mapping[str, Any] | None = None) -> Identity:
+    overrides, given = overrides or {}, _text_part(config)
+    values = with_overrides(given, overrides)
+    identity = Identity(f"{origin}, with its overrides," if overrides else origin, values, _family_of(values))
+    if not identity.family:
+        remedy = "A GGUF of it may run with backend='llama.cpp'."
+        identity.unknown = _unknown_family(origin, "model_type", values.get("model_type"), remedy)
+        return identity
+    reader = identity.config()
+    spec = identity.family.describe(reader)
+    for name in overrides.keys() - reader.asked - given.keys() - {"eos_token_id"}:
+        reader.problems.append(f"overrides has {name!r}, which a {identity.family.name} config does not. Check its spelling.")
+    identity.problems, identity.notes = reader.problems, reader.notes
+    identity.spec = None if reader.problems else spec
+    if reader.defaults_used:
+        used = ", ".join(f"{name} = {value}" for name, value in reader.defaults_used.items())
+        identity.notes.append(f"{origin} leaves out some fields, so their defaults are used: {used}.")
+    return identity
+
+
+def from_metadata(fields: GgufFields, architecture: object, overrides: Mapping[str, Any] | None = None) -> Identity:
+    families = [family for family in all_families() if family.architecture == architecture]
+    claiming = [family for family in families if family.claims and family.claims(fields)]
+    if not (candidates := claiming or [family for family in families if not family.claims]):
+        return Identity(fields.origin, {"model_type": architecture}, unknown=_unknown_architecture(fields.origin, architecture))
+    values = config_from_gguf(candidates[0], fields)
+    if fields.problems:
+        return Identity(fields.origin, values, candidates[0], problems=fields.problems)
+    return from_config(values, fields.origin, overrides)
+
+
+def identify(source: Source, overrides: Mapping[str, Any] | None = None) -> Identity:
+    if source.format == "gguf" and source.headers:
+        metadata, architecture = source.metadata, source.metadata.get("general.architecture")
+        prefix = f"{architecture}."
+        keys = {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}
+        identity = from_metadata(GgufFields(keys, str(source.path), source.tensors), architecture, overrides)
+        for name, key in (("bos", "bos"), ("eos", "eos"), ("pad", "padding")):
+            identity.values.setdefault(f"{name}_token_id", metadata.get(f"tokenizer.ggml.{key}_token_id"))
+        return identity
+    if source.config is not None:
+        return from_config(source.config, str(source.path.with_name("config.json")), overrides)
+    unknown = f"{source.path} has no config.json beside it. Pass `config` (--config) with the model's folder or Hub id."
+    return Identity(str(source.path), unknown=unknown)
+
+
+def vet(origin: str, config: Mapping[str, Any] | str) -> None:
+    """Refuses, before its weights are downloaded, a model that could not run. A string is a GGUF architecture."""
+    if isinstance(config, str):
+        known = any(family.architecture == config for family in all_families())
+        reason = None if known else _unknown_architecture(origin, config)
+    else:
+        scheme = foreign_scheme(config, {})
+        reason = from_config(config, origin).unknown or (scheme and unsupported_scheme(origin, scheme))
+    if reason:
+        raise UnsupportedError(reason, path=origin)

@@ -1,0 +1,114 @@
+"""The key mapper: matches a source's tensors with a table, and reads parts back out of them."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from hybridload.checkpoint.source import Source
+from hybridload.formats.stored import Shape, StoredTensor
+from hybridload.formats.types import TYPES
+from hybridload.schema.metadata import ROPE_TENSORS
+from hybridload.schema.table import UNCHANGED, Entry, Part, Table
+from hybridload.views import View
+
+_LAST_NUMBER = re.compile(r"(.*\.)(\d{1,9})(\..*)")
+LAYER = re.compile(r"(?:blk|model\.layers)\.(\d{1,9})\.")
+_DERIVED = ("rotary_emb.inv_freq", *ROPE_TENSORS)  # from the config, or read with it
+_OLD_LATENT = "attn_kv_b.weight"  # some files hold it beside the new pair, for older readers
+_PREDICTION_MARK = "eh_proj.weight"  # only a multi-token prediction layer has this
+
+
+class Holding(NamedTuple):
+    """A stored tensor that holds a part, or one item of it."""
+
+    entry: Entry
+    tensor: StoredTensor
+    source: Source
+
+    def stored_item(self, item: int) -> View:
+        tensor, shape = self.tensor, self.entry.item_shape
+        if self.entry.parts[0].count and not self.entry.per_item:
+            if len(tensor.shape) == len(shape) == 2:  # the items lie on top of each other
+                return View.of(tensor).take(range(item * shape[0], (item + 1) * shape[0]))
+            tensor = tensor.item(item)
+        if len(shape) == 1:
+            return View.of(tensor.reshaped(1, *shape)).transpose()
+        return View.of(tensor if tensor.shape == shape else tensor.reshaped(*shape))
+
+    def view(self, part: Part, item: int) -> View:
+        return self.entry.part_of(self.stored_item(item), part)
+
+
+Supply = dict[str, list[Holding | None]]  # for each part's name, the holding of each of its items
+
+
+@dataclass
+class Match:
+    supply: Supply
+    surplus: list[str] = field(default_factory=list)
+    duplicates: list[tuple[StoredTensor, StoredTensor]] = field(default_factory=list)
+    prediction_tensors: int = 0
+
+
+def find_entry(table: Table, name: str) -> tuple[Entry, int | None] | None:
+    """The entry for a whole name, and the item's number if the name has one."""
+    if (entry := table.entries.get(name)) and not entry.per_item:
+        return entry, None
+    if (match := _LAST_NUMBER.fullmatch(name)) and (entry := table.entries.get(f"{match[1]}{{}}{match[3]}")):
+        item = int(match[2])
+        if item < entry.parts[0].count and str(item) == match[2]:
+            return entry, item
+    return None
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def _in_shape(tensor: StoredTensor, entry: Entry, flattened: bool) -> StoredTensor:
+    """Gives a tensor its entry's shape, if it differs only by axes of 1, or if its file kept no shape."""
+    if flattened and tensor.type.name == "U8":  # the merge script writes no type for F32
+        tensor = replace(tensor, type=TYPES["F32"], shape=(tensor.shape[0] // 4,))
+    same = tensor.shape[0] == math.prod(entry.shape) if flattened else _squeezed(tensor.shape) == _squeezed(entry.shape)
+    whole_blocks = entry.shape[-1] % tensor.type.block_values == 0
+    return tensor.reshaped(*entry.shape) if same and whole_blocks and not tensor.scales else tensor
+
+
+def _model_tensors(source: Source, layers: int, match: Match) -> Iterator[tuple[str, StoredTensor]]:
+    marked = (LAYER.match(name) for name in source.tensors if name.endswith(_PREDICTION_MARK))
+    predicting = ("mtp.", *(found[0] for found in marked if found and int(found[1]) >= layers))
+    for name, tensor in source.tensors.items():
+        if name.startswith(predicting):
+            match.prediction_tensors += 1
+        elif not name.endswith(_DERIVED):
+            yield name, tensor
+
+
+def match_source(source: Source, table: Table, layers: int) -> Match:
+    """Shapes are not judged here, since only the tensors that end up being used need the right ones."""
+    match = Match({name: [None] * (part.count or 1) for name, part in table.parts.items()})
+    for name, tensor in _model_tensors(source, layers, match):
+        if not (found := find_entry(table, name)):
+            match.surplus.append(name)
+            continue
+        entry, item = found
+        # ktransformers' merged files have GGUF's names on Hugging Face's layouts.
+        merged = entry.convention == "gguf" and source.format != "gguf"
+        if merged:
+            entry = replace(entry, transform=UNCHANGED)
+        if tensor.shape != entry.shape:
+            tensor = _in_shape(tensor, entry, merged and len(tensor.shape) == 1 and entry.parts[0].is_expert)
+        holding = Holding(entry, tensor, source)
+        for part in entry.parts:
+            holdings = match.supply[part.name]
+            earlier = next(filter(None, holdings), None) if item is None else holdings[item]
+            if earlier:
+                if not any(each.endswith(_OLD_LATENT) for each in (earlier.entry.name, name)):
+                    match.duplicates.append((earlier.tensor, tensor))
+            elif item is None:
+                holdings[:] = [holding] * len(holdings)
+            else:
+                holdings[item] = holding
+    return match

@@ -1,0 +1,47 @@
+"""A whole model's weights by part, with no trace of the formats that they came from."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from hybridload.checkpoint.mapping import Supply
+from hybridload.formats.stored import Floats
+from hybridload.schema.blocks import Spec
+from hybridload.schema.table import Entry, Part, Table
+from hybridload.views import View
+
+
+@dataclass(frozen=True)
+class Parts:
+    spec: Spec
+    table: Table
+    supply: Supply
+    replaced: dict[tuple[str, int], View] = field(default_factory=dict)  # by copies made while loading
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.supply
+
+    def __iter__(self) -> Iterator[Part]:
+        return iter(self.table.parts.values())
+
+    def view(self, name: str, item: int = 0) -> View:
+        if replacement := self.replaced.get((name, item)):
+            return replacement
+        holding = self.supply[name][item]
+        assert holding is not None, "validation has found every part"
+        return holding.view(self.table.parts[name], item)
+
+    def views(self, name: str) -> list[View]:
+        return [self.view(name, item) for item in range(len(self.supply[name]))]
+
+    def vector(self, name: str, item: int = 0) -> Floats:
+        return np.ravel(self.view(name, item).values())
+
+    def bias(self, matrix: str, item: int = 0) -> Floats | None:
+        """`matrix` is a name without ".weight"."""
+        return self.vector(f"{matrix}.bias", item) if f"{matrix}.bias" in self else None
+
+    def as_entry(self, entry: Entry, item: int) -> View:
+        """One item in an entry's layout, whichever entries really hold its parts."""
+        return entry.transform.apply(View.join([self.view(part.name, item) for part in entry.parts]))

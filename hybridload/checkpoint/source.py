@@ -1,0 +1,136 @@
+"""One set of files, read: its tensors under their plain names, and its own config."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hybridload.errors import HybridLoadError, listed
+from hybridload.formats.companions import foreign_scheme, join_companions, unsupported_scheme
+from hybridload.formats.headers import read_header
+from hybridload.formats.stored import Format, Header, StoredTensor
+from hybridload.formats.text_files import read_json
+from hybridload.sources.filesets import FileSet
+
+# What wrappers put before the names of the language model that they hold.
+_WRAPPERS = (("module.", ""), ("_orig_mod.", ""), ("language_model.", ""), ("model.language_model.", "model."))
+_WITHOUT_MODEL = ("layers.", "embed_tokens.", "norm.")
+_OTHER_MODALITIES = re.compile(r"(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|mm_projector|audio_tower)\.")
+_KINDS = {"adapter": "an adapter", "mmproj": "a vision projector", "imatrix": "an importance matrix"}
+
+
+@dataclass(eq=False)
+class Source:
+    folder: Path
+    files: FileSet
+    headers: list[Header] = field(default_factory=list)
+    stored: dict[str, StoredTensor] = field(default_factory=dict)  # exactly as the files have them
+    tensors: dict[str, StoredTensor] = field(default_factory=dict)  # scales joined, wrappers' prefixes gone
+    config: dict[str, Any] | None = None  # config.json beside files other than GGUF
+    errors: list[HybridLoadError] = field(default_factory=list)  # files that could not be read
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def path(self) -> Path:
+        return self.folder / self.files.label
+
+    @property
+    def label(self) -> str:
+        more = len(self.files.names) - 1
+        return f"{self.path} (and {more} more)" if more else str(self.path)
+
+    @property
+    def format(self) -> Format:
+        return self.headers[0].format if self.headers else self.files.format
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self.headers[0].metadata if self.headers else {}
+
+    @property
+    def is_sound(self) -> bool:
+        return not self.errors and not self.problems
+
+    @property
+    def other_kind(self) -> str | None:
+        """What it is, if it is sound but no model."""
+        if not self.is_sound:
+            return None
+        if self.format != "gguf":
+            return "an adapter" if any(".lora_A" in name for name in self.stored) else None
+        if self.metadata.get("general.architecture") == "clip":
+            return _KINDS["mmproj"]
+        return _KINDS.get(str(self.metadata.get("general.type")), None if self.stored else "a vocabulary without weights")
+
+    def close(self) -> None:
+        for header in self.headers:
+            header.file.close()
+
+
+def _plain_names(tensors: dict[str, StoredTensor], notes: list[str]) -> dict[str, StoredTensor]:
+    for prefix, replacement in _WRAPPERS:
+        if any(name.startswith(prefix) for name in tensors):
+            tensors = {replacement + n[len(prefix) :] if n.startswith(prefix) else n: t for n, t in tensors.items()}
+    if "norm.weight" in tensors and "model.norm.weight" not in tensors:
+        tensors = {f"model.{name}" if name.startswith(_WITHOUT_MODEL) else name: each for name, each in tensors.items()}
+    text = {name: tensor for name, tensor in tensors.items() if not _OTHER_MODALITIES.match(name)}
+    if len(text) < len(tensors):
+        notes.append(f"Only the text model is used; {len(tensors) - len(text):,} vision or audio tensors are skipped.")
+    return text
+
+
+def _check_split(source: Source) -> None:
+    """A merged file may keep a count of 0."""
+    count, total = source.metadata.get("split.count"), source.metadata.get("split.tensors.count")
+    if not isinstance(count, int) or count < 2:
+        return
+    if count != len(source.headers):
+        source.problems.append(
+            f"{source.path} is one of {count} parts. Give them their original names, which end like "
+            f"-00001-of-{count:05}.gguf, and keep them in one folder."
+        )
+    elif total != len(source.stored) or [each.metadata.get("split.no") for each in source.headers] != list(range(count)):
+        source.problems.append(f"The parts of {source.path} do not belong together. Download them all again.")
+
+
+def _read_headers(source: Source) -> None:
+    if absent := source.files.absent:
+        source.problems.append(
+            f"{source.folder} lacks {listed(absent)}: {len(absent)} of the model's {len(source.files.names)} files. "
+            "Download the rest into that folder."
+        )
+    for name in source.files.names:
+        try:
+            if name not in absent:
+                source.headers.append(read_header(source.folder / name))
+        except HybridLoadError as error:
+            source.errors.append(error)
+    for header in source.headers:
+        if twice := source.stored.keys() & header.tensors.keys():
+            other = source.stored[min(twice)].storage.path
+            source.problems.append(f"{header.file.path} and {other} both hold {listed(sorted(twice), 2)}. Remove one of them.")
+        source.stored |= header.tensors
+
+
+def read_source(folder: Path, files: FileSet, *, own_config: bool = True) -> Source:
+    source = Source(folder, files)
+    _read_headers(source)
+    if source.format == "gguf":
+        if source.is_sound:
+            _check_split(source)
+    elif own_config and (config_path := source.path.with_name("config.json")).exists():
+        try:
+            source.config = read_json(config_path)
+        except HybridLoadError as error:
+            source.errors.append(error)
+    if source.is_sound and files.index and files.promised != source.stored.keys():
+        differing = listed(sorted(files.promised ^ source.stored.keys()), 2)
+        source.warnings.append(f"{folder / files.index} and the shards disagree about {differing}. The shards are believed.")
+    if scheme := foreign_scheme(source.config or {}, source.stored):
+        source.problems.append(unsupported_scheme(source.path, scheme))
+    else:
+        source.tensors = _plain_names(join_companions(source.stored, source.config or {}, source.problems), source.notes)
+    return source

@@ -1,0 +1,98 @@
+"""From a path and its options to an assembly: resolve, read headers, map keys, validate."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hybridload.checkpoint import identity
+from hybridload.checkpoint.assembly import Addition, Assembly, assemble, named_like, routed_experts
+from hybridload.checkpoint.choice import choose
+from hybridload.checkpoint.source import Source, read_source
+from hybridload.errors import OptionError, SourceNotFoundError
+from hybridload.formats.text_files import read_json
+from hybridload.sources import hub
+from hybridload.sources.resolve import PathLike, locate, parse
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions:
+    """The options of everything that takes a path."""
+
+    experts: PathLike | None = None
+    overlay: Mapping[str, PathLike] | None = None
+    config: PathLike | None = None
+    select: str | None = None
+    overrides: Mapping[str, Any] | None = None
+    revision: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, example in (("overlay", "{'lm_head.*': 'other.gguf'}"), ("overrides", "{'rope_theta': 1e6}")):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+                raise OptionError(f"{name}={value!r} should be a dict, such as {example}.", option=name)
+
+
+def _further_source(path: PathLike) -> tuple[list[Source], dict[str, str]]:
+    """It need not be a whole model."""
+    location = locate(path, None, None)
+    chosen = choose(location, lambda main, others: assemble(location.name, main, others))
+    return chosen.sources, chosen.ignored
+
+
+def text_source(path: PathLike, select: str | None = None, revision: str | None = None) -> Source | Path:
+    """Where a path keeps its config and tokenizer: a folder, a JSON file or a GGUF. No other weights are fetched."""
+    found, selector = parse(path, select)
+    if isinstance(found, str):
+        if not selector and (folder := hub.fetch_text_files(found, revision)):
+            return folder
+    elif found.is_dir():
+        if not selector and any((found / name).exists() for name in (*hub.TEXT_FILES, "tokenizer.model")):
+            return found
+    elif found.suffix == ".json":
+        return found
+    location = locate(path, select, revision)
+    if len(location.sets) == 1:  # perhaps a vocabulary alone
+        source = read_source(location.folder, location.sets[0])
+    else:
+        source = choose(location, lambda main, others: assemble(location.name, main, others)).sources[0]
+    if source.errors:
+        raise source.errors[0]
+    return source
+
+
+def _identity_at(place: Source | Path, overrides: Mapping[str, Any] | None) -> identity.Identity:
+    if isinstance(place, Source):
+        return identity.identify(place, overrides)
+    path = place / "config.json" if place.is_dir() else place
+    if not path.exists():
+        raise SourceNotFoundError(f"{place} has no config.json. Give `config` the model's own folder.", path=path)
+    return identity.from_config(read_json(path), str(path), overrides)
+
+
+def survey(path: PathLike, options: SourceOptions, *, to_run: bool = False, precise: bool = False) -> Assembly:
+    """Raises only if there is nothing to look at. With `to_run`, what could not run is not downloaded."""
+    vetted = to_run and options.config is None and not options.overrides
+    location = locate(path, options.select, options.revision, identity.vet if vetted else None)
+    config = None if options.config is None else text_source(options.config)
+    wishes = [] if options.experts is None else [(options.experts, "`experts`", routed_experts)]
+    wishes += [(source, f"The overlay {glob!r}", named_like(glob)) for glob, source in (options.overlay or {}).items()]
+    further = {source: _further_source(source) for source in {wish[0] for wish in wishes}}
+    asked = []
+    for source, option, choose_items in wishes:
+        parts, _ = further[source]
+        if len(parts) > 1:
+            raise OptionError(f"{option} names {source}, whose model is in several files. Name one of them.", option=option)
+        asked.append(Addition(parts[0], option, choose_items))
+
+    def assemble_with_options(main: Source, others: Sequence[Addition]) -> Assembly:
+        given = None if config is None else _identity_at(config, options.overrides)
+        return assemble(location.name, main, [*others, *asked], identity=given, overrides=options.overrides)
+
+    assembly = choose(location, assemble_with_options, own_config=config is None, precise=precise)
+    if config is not None:
+        assembly.text_from.insert(0, config)
+    used = {str(source.path) for source in assembly.sources}
+    ignored = {file: why for _, others in further.values() for file, why in others.items()} | assembly.ignored
+    assembly.ignored = {file: why for file, why in ignored.items() if file not in used}
+    return assembly

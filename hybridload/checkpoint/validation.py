@@ -1,0 +1,120 @@
+"""Says, from headers alone, everything that keeps some tensors from being the model that a config describes."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from hybridload.checkpoint.identity import Identity
+from hybridload.checkpoint.mapping import LAYER, Holding, Match, Supply
+from hybridload.checkpoint.source import Source
+from hybridload.errors import listed
+from hybridload.schema.table import Convention, Table
+from hybridload.schema.tensors import HEAD
+
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+
+
+def folded(names: Iterable[str], most: int = 6) -> str:
+    """Lists names, with those that differ only in a layer's or an expert's number as one."""
+    by_pattern = defaultdict(list)
+    for name in names:
+        by_pattern[_NUMBER.sub("N", name)].append(name)
+    return listed((alike[0] + (f" (and {len(alike) - 1:,} like it)" if alike[1:] else "") for alike in by_pattern.values()), most)
+
+
+def holdings_of(supply: Supply) -> list[Holding]:
+    return list({id(each): each for holdings in supply.values() for each in holdings if each}.values())
+
+
+def _layer_of(name: str) -> int:
+    return int(match[1]) if (match := LAYER.match(name)) else -1
+
+
+def _absent_names(table: Table, supply: Supply, convention: Convention) -> Iterator[str]:
+    for part, holdings in supply.items():
+        if None in holdings:
+            present = next(filter(None, holdings), None)
+            entry = present.entry if present else table.usual(convention, part)
+            yield from dict.fromkeys(entry.name.format(item) for item, each in enumerate(holdings) if each is None)
+
+
+def completeness(identity: Identity, table: Table, supply: Supply, source: Source, own: Match) -> Iterator[str]:
+    """`own` is the main source's match. Layers that are wholly absent or surplus make one problem, not hundreds."""
+    assert identity.spec is not None and identity.family is not None
+    expected = len(identity.spec.layers)
+    surplus = own.surplus
+    held = [part for part, holdings in supply.items() if any(holdings)]
+    found = 1 + max(map(_layer_of, [*held, *surplus]), default=-1)
+    absent = list(dict.fromkeys(_absent_names(table, supply, "gguf" if source.format == "gguf" else "hf")))
+    if found not in (0, expected):
+        yield (
+            f"{identity.origin} says {expected} layers, but {source.label} has {found}. Use the config that belongs to "
+            f"these weights, or pass overrides={{'num_hidden_layers': {found}}}."
+        )
+        absent = [name for name in absent if _layer_of(name) < found]
+        surplus = [name for name in surplus if _layer_of(name) < expected]
+    head_names = {table.usual(convention, HEAD).name for convention in ("hf", "gguf")}
+    if head := head_names & set(absent):
+        absent = [name for name in absent if name not in head]
+        if not identity.spec.tied:
+            yield (
+                f"{source.label} has no {head.pop()}, and {identity.origin} says that the head is not tied to the "
+                "embedding. If it is, pass overrides={'tie_word_embeddings': True}."
+            )
+    if absent:
+        only_experts = all("exps." in name or ".experts." in name for name in absent)
+        remedy = "Pass `experts` with a source that has them." if only_experts else "Download the whole model again."
+        yield f"{source.label} lacks {len(absent):,} of the tensors that {identity.origin} calls for: {folded(absent)}. {remedy}"
+    if surplus:
+        yield (
+            f"{source.label} has {len(surplus):,} tensors with no place in the {identity.family.name} model that "
+            f"{identity.origin} describes: {folded(surplus)}. Check that the config belongs to these weights."
+        )
+    for first, second in own.duplicates[:1]:
+        yield f"{source.label} holds the same weights twice, as {first.name} and as {second.name}. Keep one form."
+
+
+def shapes(identity: Identity, holdings: Iterable[Holding]) -> Iterator[str]:
+    wrong, unscaled = defaultdict(list), defaultdict(list)
+    for entry, tensor, source in holdings:
+        if tensor.shape != entry.shape:
+            wrong[source, tensor.shape, entry.shape].append(tensor.name)
+        elif tensor.type.name.startswith("F8") and not tensor.scales and "quantization_config" in (source.config or {}):
+            unscaled[source].append(tensor.name)
+    for (source, found, expected), names in wrong.items():
+        yield (
+            f"{source.label} has {folded(names, 3)} as {list(found)}, but {identity.origin} calls for {list(expected)}. "
+            "Check that these files belong to the same model."
+        )
+    for source, names in unscaled.items():
+        yield f"{source.label} lacks the FP8 scales of {folded(names, 3)}. Download the whole model again."
+
+
+def unrunnable_types(holdings: Iterable[Holding]) -> Iterator[str]:
+    by_type = defaultdict(list)
+    for _, tensor, source in holdings:
+        if not tensor.type.runnable and tensor.type.name != "F64":
+            by_type[source, tensor.type.name].append(tensor.name)
+    for (source, type_name), names in by_type.items():
+        yield (
+            f"{source.label} stores {folded(names)} as {type_name}, which cannot be run. "
+            "If a fork of llama.cpp made it, download a quant made by llama.cpp itself."
+        )
+
+
+def disagreement(main: Identity, other: Identity) -> str | None:
+    """Why two sources cannot be parts of one model. Sizes beyond these show in their tensors."""
+    if other.unknown and "model_type" in other.values:
+        return f"{other.origin} is a {other.values['model_type']!r:.60} model, unlike {main.origin}. Use two copies of one model."
+    if not (main.family and main.spec and other.family and other.spec):
+        return None
+    facts = {
+        "family": (main.family.name, other.family.name) if main.family.architecture != other.family.architecture else (0, 0),
+        "layers": (len(main.spec.layers), len(other.spec.layers)),
+        "hidden size": (main.spec.hidden, other.spec.hidden),
+        "attention heads": (main.config().get("num_attention_heads"), other.config().get("num_attention_heads")),
+        "experts": (main.spec.expert_count, other.spec.expert_count),
+    }
+    if differences := [f"{name} ({ours} and {theirs})" for name, (ours, theirs) in facts.items() if ours != theirs]:
+        return f"{main.origin} and {other.origin} disagree on {', '.join(differences)}. Use two copies of one model."
+    return None

@@ -1,0 +1,93 @@
+"""Every failure that input or the environment can cause, with its facts as attributes."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+# Controls but tab and newline, overrides of the writing direction, and halves of surrogate pairs.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spells out the characters that a terminal would obey rather than show."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def listed(items: Iterable[object], most: int = 6) -> str:
+    words = [str(item) for item in items]
+    rest = f" and {len(words) - most:,} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest
+
+
+class HybridLoadError(Exception):
+    """A failure caused by input or the environment. The message names the cause and the remedy."""
+
+    def __init__(self, message: str, **facts: Any) -> None:
+        super().__init__(printable(message))
+        self.__dict__.update(facts)
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class SourceNotFoundError(HybridLoadError, FileNotFoundError):
+    """A file, folder or repository is absent, or holds no model."""
+
+
+class AmbiguousSourceError(HybridLoadError, ValueError):
+    """There are several models to choose from; `candidates` has their selectors."""
+
+
+class FormatError(HybridLoadError, ValueError):
+    """The file at `path` is damaged, or is not what its name says."""
+
+    @classmethod
+    def at(cls, path: Path, problem: str) -> "FormatError":
+        return cls(f"{path} {problem}", path=path)
+
+
+class ValidationError(HybridLoadError, ValueError):
+    """The files do not make one whole model; `problems` has every reason."""
+
+    @classmethod
+    def of(cls, subject: object, problems: Sequence[str], **facts: Any) -> "ValidationError":
+        lines = "".join(f"\n  - {problem}" for problem in problems)
+        return cls(f"{subject} cannot be loaded:{lines}", problems=tuple(problems), **facts)
+
+
+class UnsupportedError(HybridLoadError, ValueError):
+    """The input is sound, but needs something that hybridload lacks."""
+
+
+class UnknownTensorError(HybridLoadError, KeyError):
+    """A checkpoint has no tensor called `name`."""
+
+
+class OptionError(HybridLoadError, ValueError):
+    """An argument has a value that cannot work."""
+
+
+class ContextError(HybridLoadError, ValueError):
+    """There are `tokens` tokens, and room for `limit`."""
+
+
+class BudgetError(HybridLoadError, ValueError):
+    """The model needs `needed` bytes, and may use `budget`."""
+
+
+class TemplateError(HybridLoadError, ValueError):
+    """A chat template is absent or broken, or refuses the messages."""
+
+
+class UnavailableError(HybridLoadError, RuntimeError):
+    """A device, an extra or the Hub is not there."""
+
+
+class ComputeError(HybridLoadError, ArithmeticError):
+    """The model produced values that are not finite."""
+
+
+def missing_extra(extra: str, purpose: str) -> UnavailableError:
+    command = f'pip install ".[{extra}]"'
+    return UnavailableError(f"{purpose} needs the {extra} extra. In hybridload's folder, run: {command}", extra=extra)

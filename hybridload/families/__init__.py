@@ -1,0 +1,17 @@
+"""The families that hybridload runs: one support list for both formats.
+
+Every module here is searched for `Family` objects, so a new family needs no entry anywhere else.
+"""
+
+import importlib
+import pkgutil
+from functools import cache
+
+from hybridload.schema.family import Family
+
+
+@cache
+def all_families() -> tuple[Family, ...]:
+    modules = (importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
+    found = {each.name: each for module in modules for each in vars(module).values() if isinstance(each, Family)}
+    return tuple(found[name] for name in sorted(found))

@@ -1,0 +1,159 @@
+"""DeepSeek-V2, DeepSeek-V3 and Kimi-K2: latent attention, shared experts and grouped routing."""
+
+from dataclasses import replace
+
+from hybridload.families.llama import DEFAULTS
+from hybridload.formats import limits
+from hybridload.schema import readers
+from hybridload.schema.blocks import Experts, LatentAttention, Layer, Mixer, Spec
+from hybridload.schema.config import Config
+from hybridload.schema.family import Family, Fields, GgufFields
+from hybridload.schema.metadata import rope_from_gguf
+from hybridload.schema.rope import read_rope, rope_parameters, yarn_magnitude
+
+EXPERT_KEYS = {
+    "n_routed_experts": ("expert_count", int),
+    "n_shared_experts": ("expert_shared_count", int),
+    "moe_intermediate_size": ("expert_feed_forward_length", int),
+    "first_k_dense_replace": ("leading_dense_block_count", int),
+    "routed_scaling_factor": ("expert_weights_scale", float),
+    "norm_topk_prob": ("expert_weights_norm", bool),
+    "n_group": ("expert_group_count", int),
+    "topk_group": ("expert_group_used_count", int),
+}
+SOFTMAX, SIGMOID = 1, 2  # GGUF's expert_gating_func
+_KEYS = {**EXPERT_KEYS, "kv_lora_rank": ("attention.kv_lora_rank", int), "qk_rope_head_dim": ("rope.dimension_count", int)}
+
+
+def _experts(config: Config, scoring: str, method: str) -> Experts:
+    experts = readers.experts(config, "moe_intermediate_size", renormalize=config.flag("norm_topk_prob"))
+    method = config.choice("topk_method", ("greedy", "group_limited_greedy", "noaux_tc"), method)
+    groups, kept = (1, 1) if method == "greedy" else (config.integer("n_group", 1), config.integer("topk_group", 1))
+    config.require(
+        experts.count % groups == 0 and kept <= groups and experts.router.chosen <= experts.count // groups * kept,
+        f"cannot choose {experts.router.chosen} of {experts.count} experts from {kept} of {groups} groups",
+    )
+    router = replace(
+        experts.router,
+        sigmoid=config.choice("scoring_func", ("softmax", "sigmoid"), scoring) == "sigmoid",
+        scale=config.number("routed_scaling_factor", 1.0),
+        groups=groups,
+        groups_chosen=kept,
+        group_votes=2 if method == "noaux_tc" else 1,
+        choice_bias=method == "noaux_tc",
+    )
+    shared = config.integer("n_shared_experts", 0, least=0, most=64) * experts.expert.width
+    return replace(experts, router=router, shared=readers.feed_forward(config, shared) if shared else None)
+
+
+def sparse_after_dense(config: Config, mixer: Mixer, scoring: str, method: str) -> Spec:
+    """`scoring` and `method` stand where the config names none."""
+    experts, dense = _experts(config, scoring, method), config.integer("first_k_dense_replace", least=0)
+    step = config.integer("moe_layer_freq", 1)
+    return readers.model(
+        config, lambda index: Layer(mixer, readers.feed_forward(config) if index < dense or index % step else experts)
+    )
+
+
+def _attention(config: Config) -> LatentAttention:
+    config.refuse("attention_bias")
+    names = ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+    plain, rotary, value = (config.integer(name, most=limits.HEAD_WIDTH) for name in names)
+    parameters, scale = rope_parameters(config), (plain + rotary) ** -0.5
+    if parameters.get("rope_type", "default") != "default":
+        fields = config.section(parameters)
+        scale *= yarn_magnitude(fields.number("factor", 1.0), fields.number("mscale_all_dim", 0, zero=True)) ** 2
+    return LatentAttention(
+        heads=config.integer("num_attention_heads", most=limits.HEAD_WIDTH),
+        rank=config.integer("kv_lora_rank"),
+        query_rank=config.integer("q_lora_rank", 0, least=0),
+        plain_width=plain,
+        rotary_width=rotary,
+        value_width=value,
+        scale=scale,
+        rope=read_rope(config, rotary, parameters, interleaved=config.flag("rope_interleave", True)),
+    )
+
+
+def routing_from_gguf(fields: GgufFields) -> Fields:
+    """What a missing key means, which is not what a missing config field does."""
+    return {
+        "norm_topk_prob": fields.flag("expert_weights_norm"),
+        "routed_scaling_factor": fields.number("expert_weights_scale", 1.0),
+        "first_k_dense_replace": fields.integer("leading_dense_block_count", 0, least=0),
+        "n_group": fields.integer("expert_group_count", 1, least=0) or 1,
+        "topk_group": fields.integer("expert_group_used_count", 1, least=0) or 1,
+    }
+
+
+def _from_gguf(fields: GgufFields) -> Fields:
+    suffix = "_mla" if fields.has("attention.key_length_mla") else ""  # older files have the real sizes in the plain keys
+    rotary, rope = fields.integer("rope.dimension_count"), rope_from_gguf(fields)
+    rope.pop("partial_rotary_factor", None)
+    if weight := round(10 * fields.number("rope.scaling.yarn_log_multiplier", 0, zero=True), 6):
+        rope |= {"mscale": weight, "mscale_all_dim": weight}
+    routing, scoring = routing_from_gguf(fields), fields.integer("expert_gating_func", SOFTMAX, least=0, most=SIGMOID)
+    grouping = "group_limited_greedy" if routing["n_group"] > 1 else "greedy"
+    return routing | {
+        "head_dim": rotary,
+        "num_key_value_heads": fields.integer("attention.head_count"),
+        "qk_nope_head_dim": fields.integer(f"attention.key_length{suffix}") - rotary,
+        "v_head_dim": fields.integer(f"attention.value_length{suffix}"),
+        "q_lora_rank": fields.integer("attention.q_lora_rank", 0, least=0) or None,
+        "scoring_func": "sigmoid" if scoring == SIGMOID else "softmax",
+        "topk_method": "noaux_tc" if _is_v3(fields) else grouping,
+        "rope_parameters": rope,
+    }
+
+
+def _is_v3(fields: GgufFields) -> bool:
+    return fields.any_layer_has("exp_probs_b.bias")
+
+
+def _to_gguf(config: Config, spec: Spec) -> Fields:
+    block = _attention(config)
+    keys: Fields = {
+        "attention.head_count_kv": 1,
+        "attention.key_length": block.rank + block.rotary_width,
+        "attention.value_length": block.rank,
+        "attention.key_length_mla": block.plain_width + block.rotary_width,
+        "attention.value_length_mla": block.value_width,
+        "attention.q_lora_rank": block.query_rank,
+        "expert_shared_count": config.integer("n_shared_experts", 0, least=0),
+    }
+    if weight := rope_parameters(config).get("mscale_all_dim"):
+        keys["rope.scaling.yarn_log_multiplier"] = 0.1 * weight
+    if isinstance(last := spec.layers[-1].feed_forward, Experts):
+        keys["expert_gating_func"] = SIGMOID if last.router.sigmoid else SOFTMAX
+        keys |= {"expert_group_count": last.router.groups, "expert_group_used_count": last.router.groups_chosen}
+    return keys
+
+
+DEEPSEEK_V2 = Family(
+    "deepseek_v2",
+    ("deepseek_v2",),
+    "DeepseekV2ForCausalLM",
+    "deepseek2",
+    lambda config: sparse_after_dense(config, _attention(config), "softmax", "greedy"),
+    DEFAULTS | {"q_lora_rank": 1536, "first_k_dense_replace": 0},
+    gguf_keys=_KEYS,
+    from_gguf=_from_gguf,
+    to_gguf=_to_gguf,
+)
+
+DEEPSEEK_V3 = replace(
+    DEEPSEEK_V2,
+    name="deepseek_v3",
+    model_types=("deepseek_v3", "kimi_k2"),
+    class_name="DeepseekV3ForCausalLM",
+    describe=lambda config: sparse_after_dense(config, _attention(config), "sigmoid", "noaux_tc"),
+    defaults={
+        **DEEPSEEK_V2.defaults,
+        "first_k_dense_replace": 3,
+        "n_group": 8,
+        "topk_group": 4,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+    },
+    claims=_is_v3,
+)

@@ -1,0 +1,69 @@
+"""Gemma 3: four norms a layer, each with 1 added, and five sliding layers to every global one."""
+
+import math
+from dataclasses import replace
+
+from hybridload.families.llama import WINDOW_KEY
+from hybridload.schema import readers
+from hybridload.schema.blocks import FeedForward, Gating, Layer, Spec
+from hybridload.schema.config import Config
+from hybridload.schema.family import Family, Fields, GgufFields
+from hybridload.schema.metadata import rope_from_gguf
+from hybridload.schema.rope import rope_parameters
+
+_LOCAL_THETA = 10_000.0
+_LAYERS_OF_27B = 62  # the one size whose query scale is not its head's
+
+
+def _local_rope(config: Config) -> Fields:
+    return {"rope_theta": _LOCAL_THETA, **rope_parameters(config, "sliding_attention")}
+
+
+def _describe(config: Config) -> Spec:
+    config.refuse("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+    config.choice("hidden_activation", ("gelu_pytorch_tanh",), "gelu_pytorch_tanh")
+    scale = config.number("query_pre_attn_scalar") ** -0.5
+    whole = replace(readers.attention(config), qk_norm="head", scale=scale)
+    local = replace(whole, rope=readers.attention(config, _local_rope(config)).rope, window=readers.window(config))
+    period = config.integer(config.spelling("sliding_window_pattern", "_sliding_window_pattern"), 6)
+    kinds = readers.layer_types(config, "sliding_attention", lambda index: (index + 1) % period > 0)
+    feed_forward = FeedForward(config.integer("intermediate_size"), Gating("gelu_tanh"))
+    spec = readers.model(
+        config, lambda index: Layer(whole if kinds[index] == "full_attention" else local, feed_forward, output_norms=True)
+    )
+    return replace(spec, embedding_scale=math.sqrt(spec.hidden), norm_offset=1.0)
+
+
+def _from_gguf(fields: GgufFields) -> Fields:
+    implied = fields.integer("embedding_length") // fields.integer("attention.head_count")
+    local = {"rope_type": "default", "rope_theta": fields.number("rope.freq_base_swa", _LOCAL_THETA)}
+    return {
+        "query_pre_attn_scalar": implied if fields.get("block_count") == _LAYERS_OF_27B else fields.integer("attention.key_length"),
+        "rope_parameters": {"full_attention": rope_from_gguf(fields), "sliding_attention": local},
+        "sliding_window_pattern": fields.integer("attention.sliding_window_pattern", 6),
+        "sliding_window": fields.get("attention.sliding_window", None),
+    }
+
+
+GEMMA3 = Family(
+    "gemma3",
+    ("gemma3_text", "gemma3"),
+    "Gemma3ForCausalLM",
+    "gemma3",
+    _describe,
+    {  # the multimodal checkpoints leave out whatever equals these
+        "vocab_size": 262_208,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "query_pre_attn_scalar": 256,
+        "max_position_embeddings": 131_072,
+        "sliding_window": 4096,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e6,
+        "tie_word_embeddings": True,
+    },
+    gguf_keys={**WINDOW_KEY, "final_logit_softcapping": ("final_logit_softcapping", float)},
+    from_gguf=_from_gguf,
+    to_gguf=lambda config, spec: {"rope.freq_base_swa": float(_local_rope(config)["rope_theta"])},
+)

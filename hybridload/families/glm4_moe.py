@@ -1,0 +1,36 @@
+"""GLM-4.5 and later: DeepSeek-V3's experts under ordinary attention that rotates half of each head."""
+
+from dataclasses import replace
+
+from hybridload.families.deepseek import EXPERT_KEYS, SIGMOID, routing_from_gguf, sparse_after_dense
+from hybridload.schema import readers
+from hybridload.schema.blocks import Spec
+from hybridload.schema.config import Config
+from hybridload.schema.family import Family
+from hybridload.schema.tensors import Naming
+
+
+def _describe(config: Config) -> Spec:
+    qk_norm = config.flag("use_qk_norm")
+    attention = replace(readers.attention(config), output_bias=False, qk_norm="head" if qk_norm else None)
+    return sparse_after_dense(config, attention, "sigmoid", "noaux_tc")
+
+
+GLM4_MOE = Family(
+    "glm4_moe",
+    ("glm4_moe",),
+    "Glm4MoeForCausalLM",
+    "glm4moe",
+    _describe,
+    {
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 10_000.0,
+        "partial_rotary_factor": 0.5,
+        "norm_topk_prob": True,
+        "first_k_dense_replace": 1,
+    },
+    Naming(gguf_ffn_norm="post_attention_norm"),
+    gguf_keys=EXPERT_KEYS,
+    from_gguf=lambda fields: routing_from_gguf(fields) | {"use_qk_norm": fields.any_layer_has("attn_q_norm.weight")},
+    to_gguf=lambda config, spec: {"expert_gating_func": SIGMOID},
+)

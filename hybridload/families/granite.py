@@ -1,0 +1,58 @@
+"""Granite, dense and MoE: a Llama with four scales."""
+
+from dataclasses import replace
+
+from hybridload.families.llama import DEFAULTS
+from hybridload.schema import readers
+from hybridload.schema.blocks import Experts, FeedForward, Layer, Spec
+from hybridload.schema.config import Config
+from hybridload.schema.family import Family, Fields, GgufFields
+from hybridload.schema.tensors import Naming
+
+_SCALE_KEYS = {
+    "attention_multiplier": ("attention.scale", float),
+    "embedding_multiplier": ("embedding_scale", float),
+    "residual_multiplier": ("residual_scale", float),
+    "logits_scaling": ("logit_scale", float),
+}
+
+
+def _describe(config: Config, feed_forward: FeedForward | Experts) -> Spec:
+    attention = replace(readers.attention(config), scale=config.number("attention_multiplier"))
+    return replace(
+        readers.uniform(config, Layer(attention, feed_forward)),
+        embedding_scale=config.number("embedding_multiplier"),
+        residual_scale=config.number("residual_multiplier"),
+        logit_divisor=config.number("logits_scaling"),
+    )
+
+
+def _from_gguf(fields: GgufFields) -> Fields:
+    if not fields.flag("rope.scaling.finetuned", True):
+        fields.complain("is a Granite without RoPE, which is not supported", "Try backend='llama.cpp'.")
+    return {}
+
+
+GRANITE = Family(
+    "granite",
+    ("granite",),
+    "GraniteForCausalLM",
+    "granite",
+    lambda config: _describe(config, readers.feed_forward(config)),
+    DEFAULTS | dict.fromkeys(_SCALE_KEYS, 1.0),
+    Naming(permuted_qk=True),
+    gguf_keys=_SCALE_KEYS,
+    from_gguf=_from_gguf,
+)
+
+GRANITE_MOE = Family(
+    "granitemoe",
+    ("granitemoe",),
+    "GraniteMoeForCausalLM",
+    "granitemoe",
+    lambda config: _describe(config, readers.experts(config, "intermediate_size", renormalize=True)),
+    GRANITE.defaults,
+    Naming(permuted_qk=True, moe="block_sparse_moe", router="router.layer", experts="stacked"),
+    gguf_keys={"num_local_experts": ("expert_count", int), **_SCALE_KEYS},
+    from_gguf=_from_gguf,
+)

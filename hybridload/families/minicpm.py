@@ -1,0 +1,49 @@
+"""MiniCPM: a Llama with three scales."""
+
+import math
+from dataclasses import replace
+
+from hybridload.families.llama import DEFAULTS, LLAMA
+from hybridload.schema.blocks import Spec
+from hybridload.schema.config import Config
+from hybridload.schema.family import Family, Fields, GgufFields
+from hybridload.schema.tensors import Naming
+
+
+def _describe(config: Config) -> Spec:
+    if config.has("sparse_config"):
+        config.notes.append("sparse_config is not used: attention is dense, which is exact but slower on long texts.")
+    spec = LLAMA.describe(config)
+    return replace(
+        spec,
+        embedding_scale=config.number("scale_emb"),
+        residual_scale=config.number("scale_depth") / math.sqrt(len(spec.layers)),
+        logit_divisor=spec.hidden / config.number("dim_model_base"),
+    )
+
+
+def _from_gguf(fields: GgufFields) -> Fields:
+    """The oldest files have no scales, and are all of the 2B model."""
+    hidden, root = fields.integer("embedding_length"), math.sqrt(fields.integer("block_count"))
+    return {
+        "scale_emb": fields.number("embedding_scale", 12.0),
+        "scale_depth": round(fields.number("residual_scale", 1.4 / root) * root, 6),
+        "dim_model_base": round(hidden / fields.number("logit_scale", hidden / 256), 4),
+    }
+
+
+def _to_gguf(config: Config, spec: Spec) -> Fields:
+    return {"embedding_scale": spec.embedding_scale, "residual_scale": spec.residual_scale, "logit_scale": spec.logit_divisor}
+
+
+MINICPM = Family(
+    "minicpm",
+    ("minicpm",),
+    "MiniCPMForCausalLM",
+    "minicpm",
+    _describe,
+    DEFAULTS | {"tie_word_embeddings": True},
+    Naming(permuted_qk=True, permuted_qk_bias=False),
+    from_gguf=_from_gguf,
+    to_gguf=_to_gguf,
+)

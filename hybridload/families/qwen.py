@@ -1,0 +1,97 @@
+"""Qwen2, with biases, and Qwen3, with norms on queries and keys; each dense and MoE."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from hybridload.families.llama import DEFAULTS
+from hybridload.schema import readers
+from hybridload.schema.blocks import Attention, Experts, FeedForward, Layer, Spec
+from hybridload.schema.config import Config
+from hybridload.schema.family import Family
+from hybridload.schema.tensors import Naming
+
+EXPERT_KEYS = {"num_experts": ("expert_count", int), "moe_intermediate_size": ("expert_feed_forward_length", int)}
+SHARED_KEYS = {**EXPERT_KEYS, "shared_expert_intermediate_size": ("expert_shared_feed_forward_length", int)}
+
+
+def sparse_layers(config: Config, *, shared: bool) -> Callable[[int], FeedForward | Experts]:
+    """Each layer's feed-forward block, by its index."""
+    experts = readers.experts(config, "moe_intermediate_size", renormalize=config.flag("norm_topk_prob"))
+    if shared:
+        width = config.integer("shared_expert_intermediate_size")
+        experts = replace(experts, shared=readers.feed_forward(config, width), shared_gate=True)
+    step, dense = config.integer("decoder_sparse_step", 1), config.items("mlp_only_layers", int)
+    return lambda index: readers.feed_forward(config) if index in dense or (index + 1) % step else experts
+
+
+def _describe(
+    config: Config,
+    attention: Attention,
+    feed_forward_at: Callable[[int], FeedForward | Experts],
+    slides: Callable[[int, int], bool],  # of a layer's index and max_window_layers
+) -> Spec:
+    window = readers.window(config) if config.flag("use_sliding_window") else 0
+    boundary = config.integer("max_window_layers", 28, least=0)
+    kinds = readers.layer_types(config, "sliding_attention", lambda index: slides(index, boundary))
+    by_kind = {"full_attention": attention, "sliding_attention": replace(attention, window=window)}
+    return readers.model(config, lambda index: Layer(by_kind[kinds[index]], feed_forward_at(index)))
+
+
+def _biased(config: Config) -> Attention:
+    return replace(readers.attention(config), bias=config.flag("qkv_bias", True), output_bias=False)
+
+
+def _normalized(config: Config) -> Attention:
+    return replace(readers.attention(config), qk_norm="head")
+
+
+def _dense(config: Config, attention: Attention) -> Spec:
+    return _describe(config, attention, lambda _: readers.feed_forward(config), lambda index, first: index >= first)
+
+
+def _qwen2_moe(config: Config) -> Spec:
+    blocks = sparse_layers(config, shared=True)
+    return _describe(config, _biased(config), blocks, lambda index, end: index < end and index % 2 == 0)
+
+
+def _qwen3_moe(config: Config) -> Spec:
+    return _describe(config, _normalized(config), sparse_layers(config, shared=False), lambda *_: True)
+
+
+QWEN2 = Family("qwen2", ("qwen2",), "Qwen2ForCausalLM", "qwen2", lambda c: _dense(c, _biased(c)), DEFAULTS)
+
+QWEN3 = Family(
+    "qwen3", ("qwen3",), "Qwen3ForCausalLM", "qwen3", lambda c: _dense(c, _normalized(c)), DEFAULTS | {"head_dim": 128}
+)
+
+QWEN2_MOE = Family(
+    "qwen2_moe",
+    ("qwen2_moe",),
+    "Qwen2MoeForCausalLM",
+    "qwen2moe",
+    _qwen2_moe,
+    DEFAULTS,
+    Naming(shared_expert="shared_expert"),
+    gguf_keys=SHARED_KEYS,
+    # The first files had neither width: their tensors tell.
+    from_gguf=lambda fields: {
+        name: fields.tensors[tensor].shape[-1]
+        for name, tensor in (
+            ("moe_intermediate_size", "blk.0.ffn_down_exps.weight"),
+            ("shared_expert_intermediate_size", "blk.0.ffn_down_shexp.weight"),
+        )
+        if not fields.has(SHARED_KEYS[name][0]) and tensor in fields.tensors and fields.tensors[tensor].shape
+    },
+    head_required_in_gguf=True,
+)
+
+QWEN3_MOE = Family(
+    "qwen3_moe",
+    ("qwen3_moe",),
+    "Qwen3MoeForCausalLM",
+    "qwen3moe",
+    _qwen3_moe,
+    DEFAULTS,
+    gguf_keys=EXPERT_KEYS,
+    from_gguf=lambda fields: {"norm_topk_prob": True},  # fixed by the architecture, against the class's default
+)

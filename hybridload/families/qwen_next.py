@@ -1,0 +1,91 @@
+"""Qwen3-Next and Qwen3.5, which alternate linear attention with gated full attention."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from hybridload.families.llama import DEFAULTS
+from hybridload.families.qwen import SHARED_KEYS, sparse_layers
+from hybridload.schema import readers
+from hybridload.schema.blocks import DeltaNet, Experts, FeedForward, Layer, Spec
+from hybridload.schema.config import Config
+from hybridload.schema.family import Family, Fields, GgufFields
+from hybridload.schema.rope import rope_parameters
+from hybridload.schema.tensors import Naming
+
+_DEFAULTS = DEFAULTS | {"head_dim": 256, "partial_rotary_factor": 0.25}
+_LINEAR_KEYS = {
+    "linear_conv_kernel_dim": ("ssm.conv_kernel", int),
+    "linear_key_head_dim": ("ssm.state_size", int),
+    "linear_num_key_heads": ("ssm.group_count", int),
+    "linear_num_value_heads": ("ssm.time_step_rank", int),
+}
+_NAMING = Naming(gguf_ffn_norm="post_attention_norm", shared_expert="shared_expert")
+
+
+def _describe(config: Config, feed_forward_at: Callable[[int], FeedForward | Experts]) -> Spec:
+    fields = ("num_key_heads", "key_head_dim", "num_value_heads", "value_head_dim", "conv_kernel_dim")
+    linear = DeltaNet(*(config.integer(f"linear_{name}", most=1024) for name in fields))
+    config.require(linear.value_heads % linear.key_heads == 0, "has value heads that its key heads cannot share")
+    full = replace(readers.attention(config), qk_norm="head", gated=True)
+    interval = config.integer("full_attention_interval", 4)
+    kinds = readers.layer_types(config, "linear_attention", lambda index: (index + 1) % interval > 0)
+    spec = readers.model(config, lambda index: Layer(full if kinds[index] == "full_attention" else linear, feed_forward_at(index)))
+    return replace(spec, norm_offset=1.0)
+
+
+def _from_gguf(fields: GgufFields) -> Fields:
+    values: Fields = {
+        "linear_value_head_dim": fields.integer("ssm.inner_size") // fields.integer("ssm.time_step_rank"),
+        "full_attention_interval": fields.integer("full_attention_interval", 4),
+    }
+    if recurrent := fields.items("attention.recurrent_layers", bool):
+        count = fields.integer("block_count") - fields.integer("nextn_predict_layers", 0, least=0)
+        values["layer_types"] = ["linear_attention" if each else "full_attention" for each in recurrent[:count]]
+    return values
+
+
+def _to_gguf(config: Config, spec: Spec) -> Fields:
+    return {
+        "ssm.inner_size": config.integer("linear_num_value_heads") * config.integer("linear_value_head_dim"),
+        "attention.recurrent_layers": [isinstance(layer.mixer, DeltaNet) for layer in spec.layers],
+        "full_attention_interval": config.integer("full_attention_interval", 4),
+    }
+
+
+def _with_sections(config: Config, spec: Spec) -> Fields:
+    sections = config.section(rope_parameters(config)).items("mrope_section", int) or [11, 11, 10]
+    return _to_gguf(config, spec) | {"rope.dimension_sections": [*sections, 0, 0, 0][:4]}
+
+
+QWEN3_NEXT = Family(
+    "qwen3_next",
+    ("qwen3_next",),
+    "Qwen3NextForCausalLM",
+    "qwen3next",
+    lambda config: _describe(config, sparse_layers(config, shared=True)),
+    _DEFAULTS | {"norm_topk_prob": True},
+    replace(_NAMING, delta_net="grouped"),
+    gguf_keys={**_LINEAR_KEYS, **SHARED_KEYS},
+    from_gguf=_from_gguf,
+    to_gguf=_to_gguf,
+)
+
+QWEN3_5_MOE = replace(
+    QWEN3_NEXT,
+    name="qwen3_5_moe",
+    model_types=("qwen3_5_moe_text", "qwen3_5_moe"),
+    class_name="Qwen3_5MoeForCausalLM",
+    architecture="qwen35moe",
+    naming=_NAMING,
+    to_gguf=_with_sections,
+)
+
+QWEN3_5 = replace(
+    QWEN3_5_MOE,
+    name="qwen3_5",
+    model_types=("qwen3_5_text", "qwen3_5"),
+    class_name="Qwen3_5ForCausalLM",
+    architecture="qwen35",
+    describe=lambda config: _describe(config, lambda _: readers.feed_forward(config)),
+    gguf_keys=_LINEAR_KEYS,
+)

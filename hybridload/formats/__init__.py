@@ -1,0 +1,1 @@
+"""Reads the headers of model files. Nothing here knows what a tensor is for."""

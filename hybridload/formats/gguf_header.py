@@ -1,0 +1,167 @@
+"""Parses a GGUF header: magic, version, two counts, metadata, tensor records, padding."""
+
+import math
+import mmap
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hybridload.errors import FormatError
+from hybridload.formats import limits
+from hybridload.formats.diagnosis import check_extents, damaged
+from hybridload.formats.stored import Header, MappedFile, StoredTensor
+from hybridload.formats.types import ggml_type
+
+MAGIC = b"GGUF"
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_length_at = struct.Struct("<Q").unpack_from
+
+
+@dataclass(frozen=True)
+class _Array:
+    """An array that is decoded only on request: a vocabulary is most of a header."""
+
+    data: bytes
+    element: int
+    count: int
+
+    def decode(self) -> list[Any]:
+        if self.element != _STRING:
+            return list(np.frombuffer(self.data, "<" + _SCALARS[self.element]).tolist())
+        data, end, strings = self.data, 0, []
+        for _ in range(self.count):
+            start = end + 8
+            end = start + _length_at(data, end)[0]
+            strings.append(data[start:end].decode(errors="replace"))
+        return strings
+
+
+class Metadata(Mapping[str, Any]):
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values = values
+
+    def __getitem__(self, key: str) -> Any:
+        value = self._values[key]
+        return value.decode() if isinstance(value, _Array) else value
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
+class _Cursor:
+    def __init__(self, file: MappedFile, data: bytes | mmap.mmap) -> None:
+        self.file, self.data, self.position = file, data, len(MAGIC)
+        self.end = min(len(data), limits.HEADER_BYTES)
+
+    def overrun(self) -> FormatError:
+        if self.end < len(self.data):
+            return damaged(self.file.path, f"its header runs past the limit of {limits.HEADER_BYTES:,} bytes")
+        return damaged(self.file.path, f"it ends after {len(self.data):,} bytes, inside its header")
+
+    def take(self, size: int) -> bytes:
+        start, self.position = self.position, self.position + size
+        if self.position > self.end:
+            raise self.overrun()
+        return self.data[start : self.position]
+
+    def number(self, code: str) -> Any:
+        return struct.unpack("<" + code, self.take(struct.calcsize(code)))[0]
+
+    def count(self, what: str, limit: int, code: str = "Q") -> int:
+        count: int = self.number(code)
+        if count > limit:
+            raise damaged(self.file.path, f"it claims {count:,} {what}, and the limit is {limit:,}")
+        return count
+
+    def string(self, limit: int) -> str:
+        return self.take(self.count("bytes for one string", limit)).decode(errors="replace")
+
+    def strings_size(self, count: int) -> int:
+        data, end = self.data, self.position
+        try:
+            for _ in range(count):
+                end += 8 + _length_at(data, end)[0]
+        except (struct.error, OverflowError):
+            raise self.overrun() from None
+        return end - self.position
+
+    def value(self, key: str) -> Any:
+        kind = self.number("I")
+        if kind == _STRING:
+            return self.string(limits.STRING_BYTES)
+        if kind in _SCALARS:
+            value = self.number(_SCALARS[kind])
+            # The shortest decimal that gives this float32, so that an epsilon reads 1e-05.
+            return float(str(np.float32(value))) if _SCALARS[kind] == "f" else value
+        element = self.number("I") if kind == _ARRAY else kind
+        if element != _STRING and element not in _SCALARS:
+            what = "nested arrays" if element == _ARRAY else f"the unknown value type {element}"
+            raise damaged(self.file.path, f"{key} has {what}")
+        count = self.count(f"elements in {key}", limits.ARRAY_LENGTH)
+        size = self.strings_size(count) if element == _STRING else count * struct.calcsize(_SCALARS[element])
+        return _Array(self.take(size), element, count)
+
+    def tensor(self) -> StoredTensor:
+        name = self.string(limits.NAME_BYTES)
+        rank = self.count(f"dimensions for {name}", limits.RANK, "I")
+        sizes = [self.count(f"values along an axis of {name}", limits.DIMENSION) for _ in range(rank)]
+        stored_type, offset = ggml_type(self.number("I")), self.number("Q")
+        if (sizes[0] if sizes else 1) % stored_type.block_values:
+            raise damaged(self.file.path, f"the rows of {name} are not whole {stored_type.name} blocks")
+        if math.prod(size or 1 for size in sizes) >= 2**56:
+            raise damaged(self.file.path, f"{name} has the impossible shape {sizes[::-1]}")
+        return StoredTensor(name, self.file, offset, tuple(reversed(sizes)), stored_type)
+
+
+def _check_version(cursor: _Cursor) -> None:
+    version, path = cursor.number("I"), cursor.file.path
+    if version and not version & 0xFFFF:
+        raise FormatError.at(path, "is a big-endian GGUF. Download the ordinary, little-endian one.")
+    if version not in (2, 3):
+        raise FormatError.at(path, f"is GGUF version {version}; versions 2 and 3 are read. Convert the model again.")
+
+
+def read_gguf(file: MappedFile) -> Header:
+    cursor = _Cursor(file, file.mapping)
+    _check_version(cursor)
+    tensor_count = cursor.count("tensors", limits.TENSORS)
+    values: dict[str, Any] = {}
+    for _ in range(cursor.count("metadata keys", limits.METADATA_KEYS)):
+        if (key := cursor.string(limits.NAME_BYTES)) in values:
+            raise damaged(file.path, f"it has the key {key!r} twice")
+        values[key] = cursor.value(key)
+    tensors: dict[str, StoredTensor] = {}
+    for _ in range(tensor_count):
+        tensor = cursor.tensor()
+        if tensors.setdefault(tensor.name, tensor) is not tensor:
+            raise damaged(file.path, f"it has the tensor {tensor.name!r} twice")
+
+    alignment = values.get("general.alignment", 32)
+    if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
+        raise damaged(file.path, "its general.alignment is not a power of two")
+    data_start = cursor.position + -cursor.position % alignment
+    for tensor in tensors.values():
+        if tensor.offset % alignment:
+            raise damaged(file.path, f"{tensor.name} does not start at a multiple of {alignment} bytes")
+        tensor.offset += data_start
+    check_extents(file, tensors.values())
+    return Header(file, "gguf", tensors, Metadata(values))
+
+
+def architecture_in(start: bytes) -> str | None:
+    """Finds general.architecture in the first bytes of a GGUF, where writers put it."""
+    key = b"general.architecture" + struct.pack("<I", _STRING)
+    _, found, rest = start.partition(key)
+    if not (start.startswith(MAGIC) and found and len(rest) > 8):
+        return None
+    return rest[8 : 8 + _length_at(rest)[0]].decode(errors="replace")

@@ -1,0 +1,65 @@
+"""Finds the tensors in a file written by torch.save, without running any code from it."""
+
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from hybridload.errors import FormatError, missing_extra
+from hybridload.formats.diagnosis import damaged
+from hybridload.formats.stored import Header, LoadedBytes, MappedFile, StoredTensor
+from hybridload.formats.types import TYPES
+
+if TYPE_CHECKING:
+    import torch
+
+TORCH_TYPES = {
+    "float64": "F64",
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "int64": "I64",
+    "int32": "I32",
+    "int16": "I16",
+    "int8": "I8",
+    "uint8": "U8",
+    "bool": "BOOL",
+}
+
+
+def _load(file: MappedFile, *, zipped: bool) -> Mapping[str, "torch.Tensor"]:
+    try:
+        import torch
+    except ImportError:
+        raise missing_extra("torch", f"Reading {file.path}") from None
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            contents = torch.load(file.path, map_location="cpu", weights_only=True, mmap=zipped)
+    except Exception as error:  # an unpickler can raise anything
+        if "Unsupported global" in str(error):
+            problem = "holds Python objects, whose code is never run. Save the state dict alone, or as safetensors."
+            raise FormatError.at(file.path, problem) from None
+        raise damaged(file.path, "torch cannot read it") from error
+    if not isinstance(contents, Mapping) or not all(
+        isinstance(name, str) and isinstance(value, torch.Tensor) and value.layout == torch.strided
+        for name, value in contents.items()
+    ):
+        raise FormatError.at(file.path, "is not a state dict of tensors. Save model.state_dict() alone.")
+    return contents
+
+
+def read_pytorch(file: MappedFile, *, zipped: bool) -> Header:
+    """Tensors stay in torch's mapping of the file. Only the layout from before torch 1.6 cannot be mapped."""
+    contents = _load(file, zipped=zipped)
+    import torch
+
+    tensors = {}
+    for name, tensor in contents.items():
+        if (type_name := TORCH_TYPES.get(str(tensor.dtype).removeprefix("torch."))) is None:
+            raise FormatError.at(file.path, f"holds {name} as {tensor.dtype}, which is not supported.")
+        data = tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy()
+        data.flags.writeable = False
+        tensors[name] = StoredTensor(name, LoadedBytes(data, file.path), 0, tuple(tensor.shape), TYPES[type_name])
+    return Header(file, "pytorch", tensors)

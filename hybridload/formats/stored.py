@@ -1,0 +1,152 @@
+"""Tensors as they lie in files."""
+
+import math
+import mmap
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybridload import _native
+from hybridload.errors import FormatError, OptionError, UnsupportedError
+from hybridload.formats.types import TensorType
+from hybridload.kernels import kernels
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+Shape = tuple[int, ...]
+Format = Literal["gguf", "safetensors", "pytorch"]
+
+
+def _identity(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_dev, status.st_ino, status.st_size
+
+
+class MappedFile:
+    """A file that is mapped when its bytes are first needed. Arrays keep the mapping alive past `close`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.identity = _identity(path.stat())
+        self.size = self.identity[2]
+        self._mapping: mmap.mmap | None = None
+        self._closed = False
+
+    @property
+    def mapping(self) -> mmap.mmap:
+        if self._closed:
+            raise OptionError(f"{self.path} has been closed. Read its weights inside the `with` block.", path=self.path)
+        if self._mapping is None:
+            try:
+                with self.path.open("rb") as stream:
+                    if _identity(os.fstat(stream.fileno())) != self.identity:
+                        raise FormatError.at(self.path, "has changed since it was opened. Open it again.")
+                    self._mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+            except OSError as error:
+                raise FormatError.at(self.path, f"cannot be mapped: {error.strerror}.") from error
+        return self._mapping
+
+    def read(self, offset: int, size: int) -> Bytes:
+        return np.frombuffer(self.mapping, np.uint8, size, offset)
+
+    def close(self) -> None:
+        self._mapping, self._closed = None, True
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedBytes:
+    """Bytes that we did not map ourselves: torch did, or they were computed from the file at `path`."""
+
+    data: Bytes
+    path: Path
+
+    def read(self, offset: int, size: int) -> Bytes:
+        return self.data[offset : offset + size]
+
+
+class Scales(NamedTuple):
+    """A tensor with one factor for each block of another's rows and columns."""
+
+    tensor: "StoredTensor"
+    block_rows: int
+    block_columns: int
+
+
+@dataclass(slots=True, eq=False)
+class StoredTensor:
+    name: str
+    storage: MappedFile | LoadedBytes
+    offset: int
+    shape: Shape
+    type: TensorType
+    scales: Scales | None = None
+
+    @property
+    def size(self) -> int:
+        """In bytes, without the scales."""
+        return self.type.bytes_of(math.prod(self.shape))
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.storage.path] + (self.scales.tensor.files if self.scales else [])
+
+    def data(self) -> Bytes:
+        return self.storage.read(self.offset, self.size)
+
+    def item(self, index: int) -> "StoredTensor":
+        """One slice along the first axis, such as one expert."""
+        scales = self.scales
+        if scales and len(scales.tensor.shape) == len(self.shape):
+            scales = scales._replace(tensor=scales.tensor.item(index))
+        offset = self.offset + index * (self.size // self.shape[0])
+        return StoredTensor(self.name, self.storage, offset, self.shape[1:], self.type, scales)
+
+    def reshaped(self, *shape: int) -> "StoredTensor":
+        return replace(self, shape=shape)
+
+    def matrix(self, rows: range, *, transposed: bool = False) -> _native.Matrix:
+        """Some rows of a 2-D tensor, or some of its columns as rows, for the kernels."""
+        if not self.type.runnable:
+            raise UnsupportedError(
+                f"{self.name} in {self.files[0]} has the type {self.type.name}, which cannot be dequantized.",
+                name=self.name,
+                type=self.type.name,
+            )
+        matrix = kernels().matrix(
+            self.type.name, self.data(), self.shape[-1], rows.start, rows.step, len(rows), transposed
+        )
+        if self.scales:
+            tensor, *block = self.scales
+            exponents = tensor.type.name in ("U8", "F8_E8M0")
+            mapped = exponents or tensor.type.name == "F32"
+            matrix.set_scales(tensor.data() if mapped else tensor.values().ravel().view(np.uint8), exponents, *block)
+        return matrix
+
+    def row_values(self, rows: range) -> Floats:
+        """Dequantizes some rows of a 2-D tensor."""
+        if self.type.numpy:
+            stored = self.data().view(self.type.numpy).reshape(self.shape)
+            return stored[rows.start : rows.stop : rows.step].astype(np.float32)
+        values = np.empty((len(rows), self.shape[-1]), np.float32)
+        if values.size:
+            self.matrix(rows).dequantize(values)
+        return values
+
+    def values(self) -> Floats:
+        """Dequantizes all of a tensor that has no scales."""
+        flat = self.reshaped(math.prod(self.shape[:-1]), self.shape[-1] if self.shape else 1)
+        return flat.row_values(range(flat.shape[0])).reshape(self.shape)
+
+
+@dataclass(eq=False)
+class Header:
+    """What one file says that it holds."""
+
+    file: MappedFile
+    format: Format
+    tensors: dict[str, StoredTensor]
+    metadata: Mapping[str, Any] = field(default_factory=dict)

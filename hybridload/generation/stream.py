@@ -1,0 +1,181 @@
+"""The generation loop, as an iterator over a reply's pieces."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hybridload.backends.backend import Backend, Output
+from hybridload.errors import OptionError
+from hybridload.generation.drafts import Draft, Pacer
+from hybridload.generation.reply import Reply, Stats, StopReason
+from hybridload.generation.sampling import Sampler, Settings
+from hybridload.generation.sequence import CachedSequence, SequencePool
+from hybridload.generation.turns import Turns
+from hybridload.progress import Progress
+from hybridload.text.reply_text import Piece, ReplyText
+
+
+@dataclass
+class Runner:
+    """The parts of a model that all its streams share. Closing the model drops it, and with it all its memory."""
+
+    backend: Backend
+    sequences: SequencePool
+    draft: Draft | None = None
+    pacer: Pacer = field(default_factory=Pacer)
+
+
+class Engine:
+    def __init__(self, runner: Runner, context: int) -> None:
+        self._runner: Runner | None = runner
+        self.context, self.turns = context, Turns()
+
+    @property
+    def runner(self) -> Runner:
+        if self._runner is None:
+            raise OptionError("This model has been closed. Load it again.")
+        return self._runner
+
+    def close(self) -> None:
+        with self.turns.step(self):
+            self._runner = None
+        self.turns.release(self)
+
+
+class Stream(Iterator[Piece]):
+    """A reply in the making. It computes only while it is iterated over."""
+
+    def __init__(
+        self, engine: Engine, prompt: Sequence[int], settings: Settings, sampler: Sampler, text: ReplyText, end_ids: frozenset[int]
+    ) -> None:
+        self._engine, self._settings, self._sampler, self._text, self._end_ids = engine, settings, sampler, text, end_ids
+        self._tokens, self._prompt_length = list(prompt), len(prompt)
+        self._sequence: CachedSequence | None = None
+        self._pieces: list[Piece] = []
+        self._unread: deque[Piece] = deque()
+        self._counts: Any = Counter()
+        self._stop_reason: StopReason | None = None
+        self._check_room()
+
+    @property
+    def reply(self) -> Reply | None:
+        """None until the stream has ended or been closed."""
+        if self._stop_reason is None:
+            return None
+        new = self._tokens[self._prompt_length :]
+        stats = Stats(prompt_tokens=self._prompt_length, new_tokens=len(new), **self._counts)
+        text, thinking = ("".join(getattr(piece, side) for piece in self._pieces) for side in ("text", "thinking"))
+        return Reply(text, thinking, new, self._stop_reason, stats)
+
+    def close(self) -> None:
+        """Cancels the reply, from any thread, at the end of the token or prefill chunk in progress."""
+        self._stop_reason = self._stop_reason or "cancelled"
+        self._unread.clear()
+        self._engine.turns.release(self)
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __next__(self) -> Piece:
+        try:
+            while not self._unread and self._stop_reason is None:
+                self._step()
+        except BaseException:
+            self.close()
+            raise
+        if self._stop_reason:
+            self._sequence = None
+            self._engine.turns.release(self)
+        if not self._unread:
+            raise StopIteration
+        return self._unread.popleft()
+
+    def _step(self) -> None:
+        with self._engine.turns.step(self) as undisturbed:
+            runner = self._engine.runner
+            started, traffic, first = time.perf_counter(), runner.backend.traffic(), len(self._tokens) == self._prompt_length
+            if undisturbed and self._sequence:
+                self._decode(runner, self._sequence)
+            else:
+                self._sequence = runner.sequences.best_for(self._tokens)
+                self._prefill(runner, self._sequence)
+            self._counts["prefill_seconds" if first else "decode_seconds"] += time.perf_counter() - started
+            self._counts.update(vars(runner.backend.traffic().since(traffic)))
+
+    def _run(self, runner: Runner, sequence: CachedSequence, tokens: Sequence[int], wanted: int) -> Iterator[Output]:
+        for output in sequence.catch_up(tokens, wanted):
+            if runner.draft and output.reported is not None:
+                runner.draft.observe(tokens, len(sequence.tokens) - len(output.reported), output)
+            yield output
+
+    def _prefill(self, runner: Runner, sequence: CachedSequence) -> None:
+        cached = sequence.rewind_for(self._tokens)
+        self._counts.setdefault("cached_tokens", cached)
+        with Progress("Reading the prompt", len(self._tokens) - cached, "tokens") as progress:
+            for output in self._run(runner, sequence, self._tokens, 1):
+                progress.update(len(sequence.tokens) - cached)
+                if self._stop_reason:
+                    return
+                logits = output.logits
+        self._accept(self._sampler.choose(logits[0]))
+
+    def _decode(self, runner: Runner, sequence: CachedSequence) -> None:
+        """Every token is sampled from the target's own logits, so a draft changes the speed and nothing else."""
+        started, proposal = time.perf_counter(), []
+        if runner.draft and (length := min(runner.pacer.length(), self._room() - 1)):
+            proposal = runner.draft.propose(self._tokens, length)
+        if len(sequence.tokens) + 1 < len(self._tokens):  # a rejected draft took linear attention back to its saved state
+            deque(self._run(runner, sequence, self._tokens[:-1], 0), maxlen=0)
+        if proposal:
+            sequence.save(briefly=True)
+        position = len(sequence.tokens)
+        output = sequence.extend([self._tokens[-1], *proposal], 1 + len(proposal))
+        if runner.draft:
+            runner.draft.observe(sequence.tokens, position, output)
+        accepted = 0
+        for logits, guess in zip(output.logits, [*proposal, None]):
+            self._accept(token := self._sampler.choose(logits))
+            accepted += token == guess
+            if token != guess or self._stop_reason:
+                break
+        sequence.rewind(len(self._tokens) - 1)
+        if runner.draft:
+            runner.pacer.record(len(proposal), accepted, time.perf_counter() - started)
+            self._counts.update(drafted_tokens=len(proposal), accepted_tokens=accepted)
+
+    def _room(self) -> int:
+        """How many more tokens the reply may have."""
+        room, most = self._engine.context - len(self._tokens), self._settings.max_new_tokens
+        return room if most is None else min(room, most - (len(self._tokens) - self._prompt_length))
+
+    def _check_room(self) -> None:
+        if self._room() <= 0:
+            at_length = len(self._tokens) - self._prompt_length == self._settings.max_new_tokens
+            self._finish("length" if at_length else "context")
+
+    def _accept(self, token: int) -> None:
+        if self._stop_reason:
+            return
+        self._tokens.append(token)
+        if token in self._end_ids and not self._settings.ignore_eos:
+            self._finish("eos")
+            return
+        self._emit(self._text.feed(token))
+        if self._text.stopped:
+            self._finish("stop")
+        else:
+            self._check_room()
+
+    def _finish(self, reason: StopReason) -> None:
+        self._emit(self._text.finish())
+        self._stop_reason = self._stop_reason or reason
+
+    def _emit(self, piece: Piece) -> None:
+        if piece.text or piece.thinking:
+            self._pieces.append(piece)
+            self._unread.append(piece)

@@ -1,0 +1,1 @@
+"""Decides, from headers alone, where each byte of a model goes."""

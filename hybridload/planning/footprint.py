@@ -1,0 +1,125 @@
+"""The bytes that a model's weights, sequence state and scratch space take."""
+
+import math
+from dataclasses import dataclass
+
+from hybridload.checkpoint.parts import Parts
+from hybridload.formats.types import TYPES
+from hybridload.planning.layout import bytes_of
+from hybridload.schema.blocks import Attention, DeltaNet, Experts, LatentAttention, Layer, Mixer, Spec
+from hybridload.schema.tensors import EMBEDDING, HEAD
+
+CHUNK = 512  # tokens in one pass; at this many, unpacking weights is a small part of multiplying them
+SEGMENT = 256  # positions that the attention kernel takes together
+GROUP = 32  # values that a cached row is padded to
+SAVED_STATES = 3  # copies kept of the state that cannot be rolled back
+KV_TYPES = ("F16", "Q8_0")
+
+
+def _padded(values: int, unit: int) -> int:
+    return math.ceil(values / unit) * unit
+
+
+def cached_positions(mixer: Attention | LatentAttention, context: int) -> int:
+    """A window's ring has room for one more chunk, which is also how far it can be rolled back."""
+    whole = _padded(context, SEGMENT)
+    if isinstance(mixer, Attention) and mixer.window:
+        return min(whole, _padded(mixer.window + CHUNK, SEGMENT) + SEGMENT)
+    return whole
+
+
+def is_bounded(mixer: Mixer, context: int) -> bool:
+    """Whether this layer's state forgets, so that going far back needs a saved copy."""
+    return isinstance(mixer, DeltaNet) or cached_positions(mixer, context) < context
+
+
+def rewind_limit(spec: Spec, context: int) -> float:
+    bounded = [layer.mixer for layer in spec.layers if is_bounded(layer.mixer, context)]
+    return min((0 if isinstance(mixer, DeltaNet) else CHUNK for mixer in bounded), default=math.inf)
+
+
+def state_bytes(mixer: Mixer, context: int, kv_type: str) -> int:
+    match mixer:
+        case DeltaNet():
+            return 4 * (mixer.value_heads * mixer.key_width * mixer.value_width + (mixer.taps - 1) * mixer.channels)
+        case Attention():
+            values = 2 * mixer.kv_heads * _padded(mixer.width, GROUP)
+        case LatentAttention():
+            values = _padded(mixer.rank + mixer.rotary_width, GROUP)
+    return TYPES[kv_type].bytes_of(values) * cached_positions(mixer, context)
+
+
+def sequence_bytes(spec: Spec, context: int, kv_type: str) -> int:
+    mixers = [layer.mixer for layer in spec.layers]
+    return sum(state_bytes(each, context, kv_type) * (1 + SAVED_STATES * is_bounded(each, context)) for each in mixers)
+
+
+def _floats_per_token(layer: Layer, hidden: int) -> int:
+    """An upper bound on a layer's activations and on its operations' own buffers."""
+    match mixer := layer.mixer:
+        case Attention():
+            mixing = (7 * mixer.heads + 5 * mixer.kv_heads) * mixer.width
+        case LatentAttention():
+            mixing = mixer.heads * (4 * mixer.rank + 3 * (mixer.plain_width + mixer.rotary_width + mixer.value_width))
+        case DeltaNet():
+            mixing = 6 * mixer.channels
+    block = layer.feed_forward
+    if isinstance(block, Experts):
+        feeding = block.router.chosen * (block.expert.width + hidden) + (block.shared.width if block.shared else 0)
+    else:
+        feeding = block.width + hidden
+    return 8 * hidden + mixing + feeding
+
+
+def scratch_bytes(spec: Spec, threads: int) -> int:
+    floats = max(_floats_per_token(layer, spec.hidden) for layer in set(spec.layers))
+    return 4 * CHUNK * floats + threads * (2**19 + 512 * spec.hidden) + 64 * spec.vocabulary
+
+
+def runtime_bytes(spec: Spec) -> int:
+    """Python with our libraries, and the tokenizer; from measurements on Linux."""
+    return 64 * 2**20 + 900 * spec.vocabulary
+
+
+@dataclass(frozen=True)
+class Weights:
+    dense_by_layer: tuple[int, ...]
+    embedding: int  # 0 if it is the head too
+    head: int
+    experts: int  # the routed experts' matrices
+    largest_expert: int
+    expert_count: int  # over all layers
+    read_per_token: int
+
+    @property
+    def dense(self) -> int:
+        return sum(self.dense_by_layer) + self.embedding + self.head
+
+
+def weigh(parts: Parts) -> Weights:
+    spec, dense, outside = parts.spec, [0] * len(parts.spec.layers), {}
+    by_expert: dict[tuple[int, int], int] = {}
+    for part in parts:
+        views = parts.views(part.name)
+        sizes = [bytes_of(view.transpose() if part.name.endswith("attn_k_b.weight") else view) for view in views]
+        if not part.name.startswith("blk."):
+            outside[part.name] = sum(sizes)
+        elif part.is_expert and part.columns:
+            layer = int(part.name.split(".")[1])
+            for item, size in enumerate(sizes):
+                by_expert[layer, item] = by_expert.get((layer, item), 0) + size
+        else:
+            dense[int(part.name.split(".")[1])] += sum(sizes)
+    tied = parts.view(EMBEDDING).source is parts.view(HEAD).source
+    head = sum(outside.values()) - outside[EMBEDDING]
+    blocks = [layer.feed_forward for layer in spec.layers]
+    shares = [block.router.chosen / block.count if isinstance(block, Experts) else 0 for block in blocks]
+    return Weights(
+        dense_by_layer=tuple(dense),
+        embedding=0 if tied else outside[EMBEDDING],
+        head=head,
+        experts=sum(by_expert.values()),
+        largest_expert=max(by_expert.values(), default=0),
+        expert_count=len(by_expert),
+        read_per_token=sum(dense) + head + round(sum(size * shares[layer] for (layer, _), size in by_expert.items())),
+    )

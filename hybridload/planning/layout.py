@@ -1,0 +1,59 @@
+"""How the kernels can read a view where it lies, if they can."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hybridload.formats.stored import LoadedBytes, StoredTensor
+from hybridload.formats.types import FLOATS, TYPES
+from hybridload.views import Index, View, as_array
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Evenly spaced rows of a stored tensor, or its columns as rows; and the orders that remain to be applied."""
+
+    tensor: StoredTensor
+    rows: range
+    transposed: bool = False
+    output_order: Index | None = None  # row i of the view is row `output_order[i]` of the tensor
+    input_order: Index | None = None  # column i of the view is column `input_order[i]` of the tensor
+
+
+def layout_of(view: View) -> Layout | None:
+    """None if the view must be copied first, as a quantized matrix that is needed transposed must."""
+    tensor, rows, columns = view.source, view.rows, view.columns
+    if not isinstance(tensor, StoredTensor) or view.functions or not tensor.type.runnable:
+        return None
+    if view.transposed:
+        plain = tensor.type.name in FLOATS and not tensor.scales
+        if not (plain and isinstance(rows, range) and rows.step == 1 and isinstance(columns, range) and columns.step <= 2):
+            return None
+        start = tensor.offset + tensor.type.bytes_of(rows.start * tensor.shape[1])
+        return Layout(StoredTensor(tensor.name, tensor.storage, start, (len(rows), tensor.shape[1]), tensor.type), columns, True)
+    if len(columns) != tensor.shape[1]:
+        return None
+    input_order = None if isinstance(columns, range) else columns
+    if isinstance(rows, range):
+        return Layout(tensor, rows, input_order=input_order)
+    return Layout(tensor, range(int(as_array(rows).min()), int(as_array(rows).max()) + 1), False, rows, input_order)
+
+
+def runnable_layout(view: View, *, in_order: bool = False) -> Layout:
+    """The view's layout, or that of a copy. `in_order` is for callers that cannot apply orders themselves."""
+    layout = layout_of(view)
+    if layout and not (in_order and (layout.output_order is not None or layout.input_order is not None)):
+        return layout
+    origin = next(view.tensors())
+    copy = view.values().astype(np.float32 if origin.type.name == "F64" else np.float16)
+    storage = LoadedBytes(copy.ravel().view(np.uint8), origin.storage.path)
+    return Layout(StoredTensor(origin.name, storage, 0, view.shape, TYPES[f"F{8 * copy.itemsize}"]), range(len(copy)))
+
+
+def bytes_of(view: View) -> int:
+    """The memory that a view takes while it runs: its share of the file, or its copy in F16."""
+    values, tensor = view.shape[0] * view.shape[1], view.source
+    if not isinstance(tensor, StoredTensor) or (view.transposed and view.shape[1] > 1 and not layout_of(view)):
+        return 2 * values
+    scales = tensor.scales.tensor.size * values // (tensor.shape[0] * tensor.shape[1]) if tensor.scales else 0
+    return tensor.type.bytes_of(values) + scales

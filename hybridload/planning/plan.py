@@ -1,0 +1,147 @@
+"""Places weights, sequence state and scratch space in the GPU, in RAM and on disk."""
+
+import bisect
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+
+from hybridload import system
+from hybridload.errors import BudgetError, ContextError
+from hybridload.planning import footprint
+from hybridload.planning.footprint import Weights
+from hybridload.schema.blocks import Spec
+from hybridload.sizes import format_size
+
+SHORT_CONTEXT = 4096  # an automatic context gives way to weights down to this, and further only to fit at all
+SHORTEST_CONTEXT = 256
+FEWEST_SLOTS = 2  # one expert being read while another is computed
+SLOT_PADDING = 7 * 4096  # direct reads of an expert's three matrices start and end on page boundaries
+_CONTEXT_SHARE = 8  # beside an expert cache, an automatic context takes at most 1 / this of the free memory
+_FREE_SHARE = 0.92  # of the memory that is free; the rest keeps the system from evicting our dense weights
+
+
+@dataclass(frozen=True)
+class Tier:
+    """Bytes in one kind of memory."""
+
+    dense: int = 0
+    experts: int = 0
+    kv_cache: int = 0  # at the full context; on the CPU it is committed only as it fills
+    scratch: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Where a model's bytes go. `disk` holds the experts that have no room in RAM at any one time."""
+
+    backend: str
+    device: str
+    threads: int
+    context: int
+    kv_type: str
+    gpu: Tier
+    ram: Tier
+    disk: Tier
+    bytes_per_token: int  # of weights, read in decoding
+    gpu_layers: int = 0  # the first so many layers have their dense weights and their state on the GPU
+    sequences: int = 1  # conversations whose caches are kept
+
+    def __str__(self) -> str:
+        rows = [f"{'':5}" + "".join(f"{title:>11}" for title in ("dense", "experts", "KV cache", "scratch", "total"))]
+        for name, tier in (("GPU", self.gpu), ("RAM", self.ram), ("disk", self.disk)):
+            if tier.total:
+                rows.append(f"{name:5}" + "".join(f"{format_size(size) if size else '-':>11}" for size in (*astuple(tier), tier.total)))
+        heading = f"{self.backend} back end on {self.device}, {self.threads} threads, context {self.context:,} ({self.kv_type})"
+        return "\n".join([heading, *rows])
+
+
+@dataclass(frozen=True)
+class Request:
+    backend: str
+    device: str
+    threads: int
+    kv_type: str
+    context: int | None = None
+    ram: int | None = None
+    vram: int | None = None  # None where the model does not use a GPU
+    most_sequences: int = 1
+    reserved: int = 0  # bytes of RAM that something else, such as a draft, will take
+
+
+def longest_context(spec: Spec, asked: int | None) -> int:
+    """An automatic context stays short of longrope's long factors, so that free memory never changes the logits."""
+    if asked is None:
+        return min([spec.context_limit, *(rope.short_context for rope in spec.ropes if rope.short_context)])
+    if asked > spec.context_limit:
+        raise ContextError(
+            f"context={asked:,} is past this model's limit of {spec.context_limit:,} tokens. To stretch it, pass "
+            "`overrides` with a rope_scaling block, or with a larger max_position_embeddings.",
+            tokens=asked,
+            limit=spec.context_limit,
+        )
+    return asked
+
+
+def largest_fitting(limit: int, size_at: Callable[[int], int], room: float) -> int:
+    """The longest context up to `limit` whose state fits; 0 if none does."""
+    return bisect.bisect_right(range(1, limit + 1), room, key=size_at)
+
+
+def slot_bytes(weights: Weights) -> int:
+    return weights.largest_expert + SLOT_PADDING
+
+
+def refusal(option: str, asked: int | None, budget: int, fixed: int, state: int, context: int, fitting: int) -> BudgetError:
+    source = f"{option}={format_size(budget)} allows" if asked is not None else "the free memory is"
+    remedies = [f"context={fitting:,} would fit"] if fitting >= SHORTEST_CONTEXT else ["a smaller quant may fit"]
+    remedies.append(f"so would {option}='{-(-(fixed + state) // 2**20)}M'" + ("" if asked is not None else ", at the risk of swapping"))
+    return BudgetError(
+        f"This model needs at least {format_size(fixed + state)} of {option.upper()}: {format_size(fixed)} for weights "
+        f"and scratch space, and {format_size(state)} for a context of {context:,} tokens. But {source} only "
+        f"{format_size(budget)}. Instead, {'; '.join(remedies)}.",
+        needed=fixed + state,
+        budget=budget,
+        context=fitting,
+    )
+
+
+def _ram_tiers(
+    spec: Spec, weights: Weights, request: Request, dense: int, state_at: Callable[[int], int], limit: int
+) -> tuple[int, int, Tier, Tier]:
+    """Returns the context, the number of sequences, and the tiers of RAM and disk."""
+    budget = int(system.available_memory() * _FREE_SHARE) + footprint.runtime_bytes(spec) if request.ram is None else request.ram
+    scratch = footprint.scratch_bytes(spec, request.threads) + footprint.runtime_bytes(spec)
+    room = budget - dense - scratch - request.reserved
+    smallest_cache = min(weights.experts, FEWEST_SLOTS * slot_bytes(weights))
+    least = request.context or min(limit, SHORTEST_CONTEXT)
+    if state_at(least) > room - smallest_cache:
+        fitting = largest_fitting(limit, state_at, room - smallest_cache)
+        raise refusal("ram", request.ram, budget, budget - room + smallest_cache, state_at(least), least, fitting)
+
+    short = request.context or min(limit, SHORT_CONTEXT)
+    if not weights.experts or state_at(short) <= room - weights.experts:
+        for_state = room - weights.experts
+    else:
+        for_state = min(room - smallest_cache, max(state_at(short), 0 if request.context else room // _CONTEXT_SHARE))
+    context = request.context or max(least, largest_fitting(limit, lambda size: state_at(size) * request.most_sequences, for_state))
+    if not request.context and context < short:  # one useful conversation comes before several short ones
+        context = min(short, largest_fitting(limit, state_at, for_state))
+    sequences = max(1, min(request.most_sequences, for_state // max(1, state_at(context))))
+    state = sequences * state_at(context)
+    experts = min(weights.experts, room - state)
+    return context, sequences, Tier(dense + request.reserved, experts, state, scratch), Tier(experts=weights.experts - experts)
+
+
+def make_plan(spec: Spec, weights: Weights, request: Request) -> Plan:
+    limit = longest_context(spec, request.context)
+
+    def state_at(context: int) -> int:
+        return footprint.sequence_bytes(spec, context, request.kv_type)
+
+    context, sequences, ram, disk = _ram_tiers(spec, weights, request, weights.dense, state_at, limit)
+    return Plan(
+        request.backend, request.device, request.threads, context, request.kv_type, Tier(), ram, disk, weights.read_per_token, 0, sequences
+    )

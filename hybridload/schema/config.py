@@ -1,0 +1,107 @@
+"""Typed access to a config that nobody has checked yet."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from hybridload.formats import limits
+
+REQUIRED: Any = object()
+
+
+class Config:
+    """Collects problems rather than raising, so that one message can name them all.
+
+    A bad field reads as a harmless stand-in. Whatever was built from it must be dropped if `problems` has any.
+    """
+
+    def __init__(self, values: Mapping[str, Any], origin: str, defaults: Mapping[str, Any] | None = None) -> None:
+        self.values, self.origin, self._defaults = values, origin, defaults or {}
+        self.problems: list[str] = []
+        self.notes: list[str] = []
+        self.defaults_used: dict[str, Any] = {}
+        self.asked: set[str] = set()
+
+    def section(self, values: Mapping[str, Any]) -> "Config":
+        """A nested block, which reports to this config."""
+        nested = Config(values, self.origin, self._defaults)
+        nested.problems, nested.defaults_used = self.problems, self.defaults_used
+        return nested
+
+    def complain(self, problem: str, remedy: str = "Mend it there, or pass `overrides`.") -> None:
+        if (line := f"{self.origin} {problem}. {remedy}") not in self.problems:
+            self.problems.append(line)
+
+    def require(self, condition: bool, problem: str) -> None:
+        """Checks how fields relate, unless stand-ins may be to blame."""
+        if not condition and not self.problems:
+            self.complain(problem)
+
+    def has(self, name: str) -> bool:
+        self.asked.add(name)
+        return self.values.get(name) is not None
+
+    def get(self, name: str, default: Any = REQUIRED) -> Any:
+        """The field, else the family's default, else `default`."""
+        if self.has(name):
+            return self.values[name]
+        if name in self._defaults and (name not in self.values or default is REQUIRED):
+            return self.defaults_used.setdefault(name, self._defaults[name])
+        if default is REQUIRED:
+            self.complain(f"lacks {name}", "Add it there, or pass `overrides`.")
+            return None
+        return default
+
+    def _checked(self, name: str, value: Any, valid: bool, expected: str, stand_in: Any) -> Any:
+        if not valid and value is not None:
+            self.complain(f"has {name} = {value!r:.80}, which should be {expected}")
+        return value if valid else stand_in
+
+    def integer(self, name: str, default: Any = REQUIRED, *, least: int = 1, most: int = limits.WIDTH) -> int:
+        value = self.get(name, default)
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        valid = type(value) is int and (least <= value <= most or not self.has(name))
+        return int(self._checked(name, value, valid, f"a whole number from {least} to {most:,}", 1))
+
+    def number(self, name: str, default: Any = REQUIRED, *, zero: bool = False) -> float:
+        value = self.get(name, default)
+        valid = type(value) in (int, float) and (1e-30 < value < 1e30 or (zero and value == 0))
+        return float(self._checked(name, value, valid, "a positive number", 1))
+
+    def flag(self, name: str, default: Any = False) -> bool:
+        value = self.get(name, default)
+        return bool(self._checked(name, value, value in (True, False), "true or false", False))
+
+    def choice(self, name: str, options: tuple[str, ...], default: Any = REQUIRED) -> str:
+        value = self.get(name, default)
+        expected = f"one of the supported values ({', '.join(options)})"
+        return str(self._checked(name, value, value in options, expected, options[0]))
+
+    def block(self, name: str) -> Mapping[str, Any]:
+        value = self.get(name, {})
+        return dict(self._checked(name, value, isinstance(value, Mapping), "an object", {}))
+
+    def numbers(self, name: str, length: int) -> list[float]:
+        value = self.get(name)
+        valid = isinstance(value, list | tuple) and len(value) == length
+        valid = valid and all(type(each) in (int, float) and 1e-30 < each < math.inf for each in value)
+        return list(self._checked(name, value, valid, f"a list of {length} positive numbers", [1] * length))
+
+    def items(self, name: str, kind: type) -> list[Any]:
+        value = self.get(name, [])
+        valid = isinstance(value, list | tuple) and all(type(each) is kind for each in value)
+        return list(self._checked(name, value, valid, f"a list of {kind.__name__}", []))
+
+    def spelling(self, *names: str) -> str:
+        """Which of several names for one field this config uses."""
+        present = [name for name in names if self.has(name)]
+        if any(self.values[name] != self.values[present[0]] for name in present[1:]):
+            self.complain("contradicts itself: " + " but ".join(f"{name} = {self.values[name]!r:.40}" for name in present))
+        return present[0] if present else names[0]
+
+    def refuse(self, *names: str) -> None:
+        """For options that would change the result, and that we do not implement."""
+        for name in names:
+            if self.has(name) and self.values[name]:
+                self.complain(f"sets {name}, which is not supported", "Use another model or another program.")

@@ -1,0 +1,75 @@
+"""Reads the blocks that most families spell alike. A family changes the rest with `dataclasses.replace`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from hybridload.formats import limits
+from hybridload.schema.blocks import Attention, Experts, FeedForward, Gating, Layer, Router, Spec
+from hybridload.schema.config import Config
+from hybridload.schema.rope import MOST_POSITIONS, read_rope, rope_parameters
+
+_ACTIVATIONS = {"silu": Gating(), "swish": Gating(), "gelu_pytorch_tanh": Gating("gelu_tanh")}
+EXPERT_COUNT = ("num_local_experts", "num_experts", "n_routed_experts")
+
+
+def layer_count(config: Config) -> int:
+    return config.integer("num_hidden_layers", most=limits.LAYERS)
+
+
+def head_width(config: Config) -> int:
+    implied = config.integer("hidden_size") // config.integer("num_attention_heads")
+    return min(config.integer("head_dim", implied, most=limits.HEAD_WIDTH), limits.HEAD_WIDTH) or 1
+
+
+def attention(config: Config, rope_fields: Mapping[str, Any] | None = None) -> Attention:
+    heads, width = config.integer("num_attention_heads"), head_width(config)
+    kv_heads = config.integer("num_key_value_heads", heads)
+    config.require(heads % kv_heads == 0, f"has {heads} attention heads, which {kv_heads} KV heads cannot share")
+    bias = config.flag("attention_bias")
+    rope = read_rope(config, width, rope_fields or rope_parameters(config))
+    return Attention(heads, kv_heads, width, width**-0.5, rope, bias=bias, output_bias=bias)
+
+
+def window(config: Config) -> int:
+    return config.integer("sliding_window", 0, least=0, most=MOST_POSITIONS)
+
+
+def layer_types(config: Config, other: str, is_other: Callable[[int], bool]) -> list[str]:
+    """Each layer's kind, "full_attention" or `other`: as the config lists them, or else by the family's rule."""
+    count = layer_count(config)
+    implied = [other if is_other(index) else "full_attention" for index in range(count)]
+    named = config.items("layer_types", str)
+    if unknown := set(named) - {other, "full_attention"}:
+        config.complain(f"has the unsupported layer type {min(unknown)!r:.60}")
+    elif named:
+        config.require(len(named) == count, f"has num_hidden_layers = {count}, but {len(named)} layer_types")
+    return named if len(named) == count and not unknown else implied
+
+
+def feed_forward(config: Config, width: int | None = None) -> FeedForward:
+    activation = config.choice("hidden_act", tuple(_ACTIVATIONS), "silu")
+    return FeedForward(width or config.integer("intermediate_size"), _ACTIVATIONS[activation], config.flag("mlp_bias"))
+
+
+def experts(config: Config, width_field: str, *, renormalize: bool) -> Experts:
+    count = config.integer(config.spelling(*EXPERT_COUNT), most=limits.EXPERTS)
+    chosen = config.integer("num_experts_per_tok")
+    config.require(chosen <= count, f"chooses {chosen} of only {count} experts")
+    expert = replace(feed_forward(config, config.integer(width_field)), bias=False)
+    return Experts(count, expert, Router(chosen, renormalize))
+
+
+def model(config: Config, layer_at: Callable[[int], Layer]) -> Spec:
+    return Spec(
+        vocabulary=config.integer("vocab_size"),
+        hidden=config.integer("hidden_size"),
+        context=config.integer("max_position_embeddings", most=MOST_POSITIONS),
+        epsilon=config.number("rms_norm_eps"),
+        tied=config.flag("tie_word_embeddings"),
+        layers=tuple(layer_at(index) for index in range(layer_count(config))),
+    )
+
+
+def uniform(config: Config, layer: Layer) -> Spec:
+    return model(config, lambda _: layer)

@@ -1,0 +1,126 @@
+"""A tensor table: every name under which a model's parts may be stored, and how each name lays them out.
+
+A *part* is the smallest piece that any format stores on its own. It has its GGUF name, and the layout and values
+that Hugging Face gives it. An *entry* is one stored name: some parts, joined along their rows and then transformed.
+Entries are invertible, so one table drives loading, validation and conversion.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from hybridload.formats.stored import Shape
+from hybridload.views import Function, Index, View, as_array
+
+Convention = Literal["hf", "gguf"]
+
+
+@dataclass(frozen=True, eq=False)
+class Transform:
+    """From joined parts to a stored tensor. Stored row i is row `rows[i]` of the parts."""
+
+    rows: Index | None = None
+    columns: Index | None = None
+    transposed: bool = False
+    values: tuple[Function, Function] | None = None  # there and back
+
+    @cached_property
+    def _inverses(self) -> list[Index | None]:
+        return [None if order is None else np.argsort(as_array(order)) for order in (self.rows, self.columns)]
+
+    def apply(self, view: View) -> View:
+        view = view if self.rows is None else view.take(self.rows)
+        view = view if self.columns is None else view.take_columns(self.columns)
+        view = view.transpose() if self.transposed else view
+        return view.apply(self.values[0]) if self.values else view
+
+    def undo(self, view: View) -> View:
+        view = view.apply(self.values[1]) if self.values else view
+        view = view.transpose() if self.transposed else view
+        rows, columns = self._inverses
+        view = view if columns is None else view.take_columns(columns)
+        return view if rows is None else view.take(rows)
+
+
+UNCHANGED = Transform()
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    name: str
+    rows: int
+    columns: int = 0  # 0 for a vector
+    count: int = 0  # of matrices or vectors in a stack; 0 for a single one
+
+    @property
+    def is_expert(self) -> bool:
+        return "_exps." in self.name
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Entry:
+    name: str  # with "{}" for the number, if each item of a stack is stored on its own
+    convention: Convention
+    parts: tuple[Part, ...]
+    transform: Transform
+    shape: Shape  # of one stored tensor
+    item_shape: Shape  # of one item as stored; a vector has one dimension
+
+    @property
+    def per_item(self) -> bool:
+        return "{}" in self.name
+
+    def names(self) -> list[str]:
+        return [self.name.format(item) for item in range(self.parts[0].count)] if self.per_item else [self.name]
+
+    def part_of(self, stored: View, part: Part) -> View:
+        """Takes one part out of one item as stored."""
+        whole = self.transform.undo(stored)
+        if len(self.parts) == 1:  # perhaps not `part` itself, but the one that it is tied to
+            return whole
+        start = sum(each.rows for each in self.parts[: self.parts.index(part)])
+        return whole.take(range(start, start + part.rows))
+
+
+@dataclass
+class Table:
+    parts: dict[str, Part] = field(default_factory=dict)
+    entries: dict[str, Entry] = field(default_factory=dict)
+    _usual: dict[tuple[Convention, str], Entry] = field(default_factory=dict)
+
+    def part(self, name: str, rows: int, columns: int = 0, count: int = 0) -> Part:
+        self.parts[name] = Part(name, rows, columns, count)
+        return self.parts[name]
+
+    def store(
+        self,
+        convention: Convention,
+        name: str,
+        parts: Sequence[Part],
+        transform: Transform = UNCHANGED,
+        *,
+        usual: bool = True,
+        shape: Shape | None = None,
+    ) -> None:
+        """Adds an entry. The last `usual` one for a part is the form that is listed and written."""
+        rows, first = sum(part.rows for part in parts), parts[0]
+        item: Shape = (rows,)
+        if first.columns:
+            item = (first.columns, rows) if transform.transposed else (rows, first.columns)
+        whole = (first.count, *item) if first.count and "{}" not in name else item
+        self.entries[name] = entry = Entry(name, convention, tuple(parts), transform, shape or whole, item)
+        if usual:
+            self._usual.update({(convention, part.name): entry for part in parts})
+
+    def row(self, gguf: str, hf: str, rows: int, columns: int = 0, count: int = 0, to_gguf: Transform = UNCHANGED) -> Part:
+        """A part that both formats store on its own."""
+        part = self.part(gguf, rows, columns, count)
+        self.store("hf", hf, [part])
+        self.store("gguf", gguf, [part], to_gguf)
+        return part
+
+    def usual(self, convention: Convention, part: str) -> Entry:
+        return self._usual[convention, part]

@@ -1,0 +1,96 @@
+"""Lists the candidates in a local file or folder."""
+
+import contextlib
+import os
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hybridload.errors import FormatError
+from hybridload.sources import filesets
+from hybridload.sources.filesets import FileSet
+
+_DEPTH = 2  # repositories keep quants one folder down, and a few of them two
+
+
+@dataclass
+class Location:
+    name: str  # as the user gave it
+    folder: Path
+    sets: list[FileSet]
+    named: bool = False  # the user named this very file
+    selector: str | None = None
+    ignored: dict[str, str] = field(default_factory=dict)  # file name -> why
+    warnings: list[str] = field(default_factory=list)
+
+
+def _sizes(folder: Path, depth: int, prefix: str = "") -> dict[str, int]:
+    sizes = {}
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):  # a dangling link, or a subfolder that is not ours to read
+                if entry.is_file():
+                    sizes[prefix + entry.name] = entry.stat().st_size
+                elif depth and entry.is_dir() and not entry.name.startswith("."):
+                    sizes |= _sizes(Path(entry.path), depth - 1, f"{prefix}{entry.name}/")
+    return sizes
+
+
+def _listing(folder: Path, depth: int) -> dict[str, int]:
+    try:
+        return _sizes(folder, depth)
+    except OSError as error:
+        raise FormatError.at(folder, f"cannot be listed: {error.strerror}.") from error
+
+
+def _grouped(location: Location, sizes: dict[str, int], indexes: list[str]) -> list[FileSet]:
+    indexed = []
+    for name in indexes:
+        try:
+            indexed.append(filesets.indexed_set(location.folder / name, name, sizes))
+        except filesets.UnusableIndexError as error:
+            location.warnings.append(f"{error} The shards' own headers are used instead.")
+    sets, stale = filesets.group(sizes, indexed)
+    if any(each.format != "gguf" for each in sets):
+        location.warnings += [f"{location.folder / name} lists files that are not there, and is ignored." for name in stale]
+    return sets
+
+
+def in_folder(name: str, folder: Path, only: Collection[str] | None = None) -> Location:
+    """`only` limits the weights to those names, as when the others were not downloaded."""
+    location, sizes = Location(name, folder, []), _listing(folder, _DEPTH)
+    if only is not None:
+        sizes = {file: size for file, size in sizes.items() if file in only}
+    top_level = any(filesets.format_of(file) for file in sizes if "/" not in file)
+    if top_level:  # then what lies deeper is another quant at most, not training checkpoints or other exports
+        deeper = [file for file in sizes if "/" in file and filesets.format_of(file) not in (None, "gguf")]
+        location.ignored |= dict.fromkeys(deeper, "it is in a subfolder")
+    indexes = [file for file in filesets.index_names(sizes) if not (top_level and "/" in file)]
+    sets = _grouped(location, sizes, indexes)
+    location.sets = [each for each in sets if each.index or each.label not in location.ignored]
+    for each in location.sets:
+        for file in each.names:
+            location.ignored.pop(file, None)
+    if not location.sets and (error := filesets.byte_split_error(folder, sizes)):
+        raise error
+    return location
+
+
+def at_file(name: str, path: Path) -> Location:
+    """A file means itself and its own shards, whatever else lies beside it."""
+    location = Location(name, path.parent, [], named=True)
+    try:
+        sizes = _sizes(path.parent, 0)
+    except OSError:  # a folder can be closed to listing and still open to reading
+        sizes = {}
+    sizes.setdefault(path.name, 0)
+    if piece := filesets.BYTE_SPLIT.fullmatch(path.name):
+        sizes = {file: size for file, size in sizes.items() if file.startswith(piece["whole"])}
+        if error := filesets.byte_split_error(path.parent, sizes):
+            raise error
+    file_format = filesets.format_of(path.name.removesuffix(filesets.INDEX_ENDING))
+    indexes = [file for file in filesets.index_names(sizes) if filesets.format_of(file.removesuffix(filesets.INDEX_ENDING)) == file_format]
+    sets = _grouped(location, sizes, indexes)
+    own = [each for each in sets if path.name in (*each.names, each.index)]
+    location.sets = own[:1] or [FileSet("gguf", (path.name,), sizes[path.name])]  # its header will tell its format
+    return location

@@ -1,0 +1,59 @@
+"""Tells a local path from a Hub id."""
+
+import difflib
+import os
+import re
+from pathlib import Path
+
+from hybridload.errors import OptionError, SourceNotFoundError
+from hybridload.sources import filesets, hub, local
+from hybridload.sources.local import Location
+
+PathLike = str | os.PathLike[str]
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 - Path.exists raises on names that are too long
+
+
+def _absent(path: Path) -> SourceNotFoundError:
+    remedy = "Check the path, or give a Hub id as ORG/REPO."
+    if os.path.islink(path):  # noqa: PTH114
+        remedy = "It is a link to something that is gone."
+    elif _exists(path.parent) and os.access(path.parent, os.R_OK) and path.parent.is_dir():
+        similar = difflib.get_close_matches(path.name, [each.name for each in path.parent.iterdir()], 1)
+        remedy = f"Did you mean {path.parent / similar[0]}?" if similar else remedy
+    return SourceNotFoundError(f"{path} does not exist. {remedy}", path=path)
+
+
+def parse(path: PathLike, select: str | None = None) -> tuple[Path | str, str | None]:
+    """Returns an existing path or a Hub id, and the selector, which may follow either after a colon."""
+    text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise OptionError(f"{path!r} is not a path. Give a file, a folder or a Hub id.", option="path")
+    if not isinstance(select, str | None):
+        raise OptionError(f"select={select!r} should be a word such as 'Q4_K_M'.", option="select")
+    stem, colon, tag = text.rpartition(":")
+    readings = [(text, select), *([(stem, select or tag)] if colon and stem and "/" not in tag else [])]
+    for name, selector in readings:
+        if _exists(local_path := Path(os.path.expanduser(name))):  # noqa: PTH111 - Path.expanduser raises on ~nobody
+            return local_path, selector
+    for name, selector in readings:
+        is_file_name = filesets.format_of(name) is not None
+        if _HUB_ID.fullmatch(name) and not is_file_name and not Path(name.split("/")[0]).is_dir():
+            return name, selector
+    raise _absent(Path(os.path.expanduser(text)))  # noqa: PTH111
+
+
+def locate(path: PathLike, select: str | None, revision: str | None, vet: hub.Vet | None = None) -> Location:
+    found, selector = parse(path, select)
+    if isinstance(found, str):
+        return hub.fetch_model(found, revision, selector, vet)
+    if found.name == "config.json":
+        found = found.parent
+    if not found.is_dir():
+        return local.at_file(str(found), found)
+    location = local.in_folder(str(found), found)
+    location.selector = selector
+    return location

@@ -1,0 +1,112 @@
+"""All that hybridload asks of the operating system, with a fallback for each question."""
+
+import contextlib
+import mmap
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+ROOT = Path("/")  # where /proc and /sys are looked for
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _output(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+    except OSError:
+        return ""
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """This process's control groups and their parents, any of which may set a limit."""
+    mount = ROOT / "sys/fs/cgroup"
+    for line in _read(ROOT / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            yield from (mount / controllers / folder for folder in (group, *group.parents))
+
+
+def _cpu_quotas() -> Iterator[float]:
+    for group in _control_groups("cpu"):
+        version_1 = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        if match := re.fullmatch(r"(\d+) (\d+)", _read(group / "cpu.max") or version_1):
+            yield int(match[1]) / int(match[2])
+
+
+def _cpu_list(text: str) -> set[int]:
+    runs = re.findall(r"(\d+)(?:-(\d+))?", text)
+    return {cpu for first, last in runs for cpu in range(int(first), int(last or first) + 1)}
+
+
+def _allowed_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def _performance_cores(cpus: set[int]) -> int:
+    if sys.platform == "darwin":
+        return int(_output("sysctl", "-n", "hw.perflevel0.physicalcpu") or len(cpus))
+    folders = {cpu: ROOT / f"sys/devices/system/cpu/cpu{cpu}" for cpu in cpus}
+    capacities = {cpu: int(_read(folder / "cpu_capacity") or 0) for cpu, folder in folders.items()}
+    # Intel lists its performance cores. Arm rates each core, and the little ones get under half.
+    fast = cpus & _cpu_list(_read(ROOT / "sys/devices/cpu_core/cpus"))
+    fast = fast or {cpu for cpu in cpus if 2 * capacities[cpu] >= max(capacities.values())}
+    return len({_read(folders[cpu] / "topology/thread_siblings_list") or cpu for cpu in fast})
+
+
+def default_threads() -> int:
+    """The least of physical performance cores, affinity and container quota."""
+    return max(1, int(min([_performance_cores(_allowed_cpus()), *_cpu_quotas()])))
+
+
+def _field(text: str, name: str) -> int | None:
+    match = re.search(rf"^{name}:?\s+(\d+)", text, re.MULTILINE)
+    return int(match[1]) if match else None
+
+
+def _container_headroom() -> Iterator[int]:
+    for group in _control_groups("memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            used = int(_read(group / "memory.current") or _read(group / "memory.usage_in_bytes") or 0)
+            statistics = _read(group / "memory.stat")
+            reclaimable = sum(_field(statistics, name) or 0 for name in ("active_file", "inactive_file"))
+            yield max(0, int(limit) - used + reclaimable)
+
+
+def _host_memory() -> int:
+    if (kibibytes := _field(_read(ROOT / "proc/meminfo"), "MemAvailable")) is not None:
+        return kibibytes * 1024
+    # Other systems give up their caches on demand; a quarter is left for everything else.
+    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE * 3 // 4
+
+
+def available_memory() -> int:
+    """Bytes that this process can still take, within any container limit."""
+    return min([_host_memory(), *_container_headroom()])
+
+
+def reserve(size: int) -> NDArray[np.uint8]:
+    """Zeroed memory that is committed only as it is written."""
+    no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+    mapping = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+    return np.frombuffer(mapping, np.uint8, size)
+
+
+def advise(mapping: mmap.mmap, advice: str, start: int, size: int) -> None:
+    """Tells the system how some bytes will be used, if it knows that kind of advice."""
+    skew = start % mmap.PAGESIZE
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        mapping.madvise(getattr(mmap, f"MADV_{advice}"), start - skew, size + skew)

@@ -1,0 +1,119 @@
+"""Turns a reply's tokens into pieces of answer and thinking, as they come."""
+
+import codecs
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hybridload.text.tokenizer import Tokenizer
+
+_THINKING = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+_CHANNEL, _BODY, _HEADER_STARTS = "<|channel|>", "<|message|>", ("<|end|>", "<|start|>", "<|channel|>")
+_MEANINGFUL = {*_THINKING, *_THINKING.values(), "<tool_call>", "</tool_call>"}
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What a reply has gained: whole characters of its answer, or of its thinking."""
+
+    text: str = ""
+    thinking: str = ""
+
+
+def _undecided(text: str, markers: Sequence[str]) -> int:
+    """How many of the last characters could be the start of a marker."""
+    sizes = (size for marker in markers for size in range(1, min(len(marker), len(text) + 1)) if text.endswith(marker[:size]))
+    return max(sizes, default=0)
+
+
+class _Tags:
+    """A reply that opens with <think> thinks until </think>. Later tags are only text."""
+
+    def __init__(self, prompt_end: str) -> None:
+        self._closing = next((end for start, end in _THINKING.items() if prompt_end.rstrip().endswith(start)), None)
+        self._at_start = not self._closing
+        self._trimming = bool(self._closing)  # the line breaks after a tag belong to neither side
+        self._held = ""
+
+    def feed(self, text: str, *, last: bool) -> Piece:
+        text, self._held, thinking = self._held + text, "", ""
+        if self._at_start:
+            bare = text.lstrip()
+            if opening := next((start for start in _THINKING if bare.startswith(start)), None):
+                text, self._closing, self._trimming = bare.removeprefix(opening), _THINKING[opening], True
+            elif not last and any(start.startswith(bare) for start in _THINKING):
+                self._held = text
+                return Piece()
+            self._at_start = False
+        if self._closing:
+            thinking, closed, text = self._trimmed(text).partition(self._closing)
+            if closed:
+                thinking, self._closing, self._trimming = thinking.rstrip(), None, True
+            elif not last:
+                sure = len(thinking[: len(thinking) - _undecided(thinking, [self._closing])].rstrip())
+                thinking, self._held = thinking[:sure], thinking[sure:]
+        return Piece(self._trimmed(text), thinking)
+
+    def _trimmed(self, text: str) -> str:
+        if self._trimming:
+            text = text.lstrip("\n")
+            self._trimming = not text
+        return text
+
+
+class _Channels:
+    """gpt-oss writes several messages, each with a header. Its analysis channel is the thinking."""
+
+    def __init__(self, prompt_end: str) -> None:
+        self._header: str | None = "" if prompt_end.endswith("<|start|>assistant") else None
+        self._thinking = False
+
+    def feed(self, text: str, *, last: bool) -> Piece:
+        if text in _HEADER_STARTS:
+            self._header = (self._header or "") + text
+        elif self._header is None:
+            return Piece(thinking=text) if self._thinking else Piece(text)
+        elif text == _BODY:
+            self._thinking, self._header = f"{_CHANNEL}analysis" in self._header, None
+        else:
+            self._header += text
+        return Piece()
+
+
+class ReplyText:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str], *, split_thinking: bool) -> None:
+        self._tokenizer, self._stop = tokenizer, stop
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        has_channels = tokenizer._pipeline.token_to_id(_CHANNEL) is not None
+        prompt_end = b"".join(map(tokenizer._token_bytes, prompt[-8:])).decode(errors="replace")
+        self._splitter = (_Channels if has_channels else _Tags)(prompt_end) if split_thinking else None
+        self._shown = {*_MEANINGFUL, *((_BODY, *_HEADER_STARTS) if has_channels and split_thinking else ())}
+        # SentencePiece starts an answer with the space that it puts before any text.
+        self._drops_space = not tokenizer._is_byte_level and (prompt[-1] in tokenizer._control_ids or prompt_end[-1:] in "\n")
+        self._held = ""
+        self.stopped = False
+
+    def feed(self, token_id: int) -> Piece:
+        data = self._tokenizer._token_bytes(token_id)
+        if token_id in self._tokenizer._control_ids:
+            self._decoder.reset()
+            return self._pass_on(data.decode() if data.decode() in self._shown else "", last=False)
+        if self._drops_space:
+            data, self._drops_space = data.removeprefix(b" "), False
+        return self._pass_on(self._decoder.decode(data), last=False)
+
+    def finish(self) -> Piece:
+        """What was held back. The bytes of a character that the reply's end cut short are dropped."""
+        return Piece() if self.stopped else self._pass_on("", last=True)
+
+    def _pass_on(self, text: str, *, last: bool) -> Piece:
+        piece = self._splitter.feed(text, last=last) if self._splitter else Piece(text)
+        if not self._stop:
+            return piece
+        answer = self._held + piece.text
+        if found := re.search("|".join(map(re.escape, self._stop)), answer):
+            self.stopped = True
+            return Piece(answer[: found.start()], piece.thinking)
+        sure = len(answer) - (0 if last else _undecided(answer, self._stop))
+        self._held = answer[sure:]
+        return Piece(answer[:sure], piece.thinking)

@@ -1,0 +1,165 @@
+"""The tokenizer that users see: text and chats to token ids, and back."""
+
+import json
+import operator
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, normalizers
+
+from hybridload.errors import OptionError, TemplateError
+from hybridload.text.vocabulary import SPACE, byte_alphabet
+
+Message = Mapping[str, Any]
+
+# Tokens that end a turn in some family, whether or not a file says so.
+_ENDINGS = (
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>"),
+    *("</s>", "<|return|>", "<|call|>", "[EOS]", "<|EOT|>"),
+)
+CONTROL_SHAPE = re.compile(r"<[|｜].+[|｜]>")  # such tokens delimit turns even where they are not marked special
+_BREAK = "\ufdd0"  # a noncharacter, which keeps a control token from being recognised and is then dropped
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass
+class TextSettings:
+    """What lies around a tokenizer's pipeline."""
+
+    origin: str
+    named: dict[str, str] = field(default_factory=dict)  # "bos_token" and the like
+    before: Sequence[int] = ()  # ids put around a raw text
+    after: Sequence[int] = ()
+    end_ids: Sequence[int] = ()
+    unused_ids: Sequence[int] = ()
+    templates: dict[str, str] = field(default_factory=dict)  # "default", and any others
+    sampling: dict[str, Any] = field(default_factory=dict)  # in generation_config.json's spelling
+
+
+def _flattened(message: Message) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise OptionError(f"{message!r:.80} is not a message like {{'role': 'user', 'content': 'Hello'}}.", option="messages")
+    content = message.get("content")
+    if isinstance(content, list):
+        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+            raise OptionError("A message holds something other than text, which is not supported.", option="messages")
+        return {**message, "content": "".join(part["text"] for part in content)}
+    if not isinstance(content, str | None):
+        raise OptionError(f"A message's content should be text, not {content!r:.80}.", option="messages")
+    return dict(message)
+
+
+class Tokenizer:
+    def __init__(self, pipeline: tokenizers.Tokenizer, settings: TextSettings) -> None:
+        pipeline.no_padding()
+        pipeline.no_truncation()
+        self._pipeline, self._settings = pipeline, settings
+        self._added: dict[int, AddedToken] = pipeline.get_added_tokens_decoder()
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """With `add_special_tokens`, the model's start token, if it wants one, comes first."""
+        ids = self._ids(self._pipeline, text)
+        return [*self._settings.before, *ids, *self._settings.after] if add_special_tokens else ids
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        numbers = [operator.index(each) for each in ids]
+        if outside := [each for each in numbers if not 0 <= each < 2**32]:
+            raise OptionError(f"{outside[0]} is not a token id.", option="ids")
+        return str(self._pipeline.decode(numbers, skip_special_tokens=skip_special_tokens))
+
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+    ) -> list[int]:
+        """The ids of the chat template's output. Control tokens spelled out inside a message stay text."""
+        from hybridload.text.template import render
+
+        if isinstance(messages, str | Mapping) or not messages:
+            raise OptionError("A chat is a list of messages like {'role': 'user', 'content': 'Hello'}.", option="messages")
+        templates = self._settings.templates
+        if not (source := (tools and templates.get("tool_use")) or templates.get("default")):
+            raise TemplateError(
+                f"{self._settings.origin} has no chat template, so it is probably a base model. Use `generate`, "
+                "or pass `chat_template` (--chat-template FILE).",
+                path=self._settings.origin,
+            )
+        given = {"messages": [_flattened(message) for message in messages], "tools": tools or None}
+        defused = self._defused(given)
+        variables = {**self._settings.named, "add_generation_prompt": add_generation_prompt, "documents": None}
+        text = render(source, self._settings.origin, {**variables, **(template_args or {}), **defused})
+        return self._ids(self._guarded if _BREAK in text else self._pipeline, text)
+
+    def _with_template(self, source: str) -> "Tokenizer":
+        return Tokenizer(self._pipeline, replace(self._settings, templates={"default": source}))
+
+    @staticmethod
+    def _ids(pipeline: tokenizers.Tokenizer, text: str) -> list[int]:
+        if not isinstance(text, str):
+            raise OptionError(f"Only text can be encoded, not {text!r:.80}.", option="text")
+        return list(pipeline.encode(_SURROGATE.sub("\ufffd", text), add_special_tokens=False).ids)
+
+    @cached_property
+    def _control_ids(self) -> frozenset[int]:
+        return frozenset(i for i, token in self._added.items() if token.special or CONTROL_SHAPE.fullmatch(token.content))
+
+    @cached_property
+    def _control_texts(self) -> list[str]:
+        return [text for index in self._control_ids if len(text := self._added[index].content) > 1]
+
+    def _defused(self, value: Any) -> Any:
+        if isinstance(value, str):
+            for text in self._control_texts:
+                value = value.replace(text, text[0] + _BREAK + text[1:]) if text in value else value
+            return value
+        if isinstance(value, Mapping):
+            return {self._defused(key): self._defused(each) for key, each in value.items()}
+        return [self._defused(each) for each in value] if isinstance(value, list | tuple) else value
+
+    @cached_property
+    def _guarded(self) -> tokenizers.Tokenizer:
+        """A copy of the pipeline that drops the breaks, but only once it has looked for control tokens."""
+        document = json.loads(self._pipeline.to_str())
+        for token in document["added_tokens"]:
+            token["normalized"] &= token["id"] not in self._control_ids
+        guarded = tokenizers.Tokenizer.from_str(json.dumps(document))
+        guarded.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *filter(None, [guarded.normalizer])])
+        return guarded
+
+    @cached_property
+    def _size(self) -> int:
+        """One more than the largest id."""
+        return int(max(self._pipeline.get_vocab_size(with_added_tokens=False), max(self._added, default=-1) + 1))
+
+    @cached_property
+    def _end_ids(self) -> frozenset[int]:
+        by_text = {token.content: index for index, token in self._added.items()}
+        ends = {*self._settings.end_ids, *(by_text[text] for text in _ENDINGS if by_text.get(text) in self._control_ids)}
+        if "<|channel|>" in by_text:  # gpt-oss ends each channel with this, and goes on
+            ends.discard(by_text.get("<|end|>", -1))
+        if "<|observation|>" in by_text:  # GLM ends its turn by starting the next
+            ends |= {by_text[text] for text in ("<|user|>", "<|observation|>") if text in by_text}
+        return frozenset(ends)
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        return bool(self._pipeline.decoder and self._pipeline.decoder.decode(["a", "\u0120b"]) == "a b")
+
+    def _token_bytes(self, token_id: int) -> bytes:
+        """A token's own bytes, which need not be whole characters."""
+        token = self._pipeline.id_to_token(token_id) or ""
+        if token_id in self._control_ids or (token_id in self._added and self._is_byte_level):
+            return self._added[token_id].content.encode()
+        if self._is_byte_level:
+            alphabet = byte_alphabet()
+            return b"".join(bytes([alphabet[char]]) if char in alphabet else char.encode() for char in token)
+        if re.fullmatch("<0x[0-9A-F]{2}>", token):
+            return bytes([int(token[3:5], 16)])
+        return token.replace(SPACE, " ").encode()

@@ -1,0 +1,159 @@
+"""Matrices as lazy rearrangements of stored tensors. Nothing is read until values or bytes are asked for."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybridload.formats.stored import Bytes, Floats, StoredTensor
+from hybridload.formats.types import TYPES, TensorType
+
+Index = range | NDArray[np.intp]  # a range always ascends
+Function = Callable[[Floats], Floats]
+
+
+def _as_slice(index: range) -> slice:
+    return slice(index.start, index.stop, index.step)
+
+
+def _selector(index: Index) -> slice | NDArray[np.intp]:
+    return _as_slice(index) if isinstance(index, range) else index
+
+
+def as_array(index: Index) -> NDArray[np.intp]:
+    return np.arange(index.start, index.stop, index.step) if isinstance(index, range) else index
+
+
+def simplified(index: NDArray[np.intp]) -> Index:
+    """The same index as a range, if it is one."""
+    step = int(index[1] - index[0]) if len(index) > 1 else 1
+    if len(index) and step > 0 and (np.diff(index) == step).all():
+        return range(int(index[0]), int(index[-1]) + 1, step)
+    return index
+
+
+def _compose(outer: Index, inner: Index) -> Index:
+    if isinstance(outer, range) and isinstance(inner, range):
+        return outer[_as_slice(inner)]
+    return simplified(as_array(outer)[_selector(inner)])
+
+
+def _as_ggml_mxfp4(nibbles: Bytes, exponents: Bytes) -> Bytes:
+    """Repacks [rows, bytes] of neighbouring pairs into blocks of an exponent and pairs 16 apart."""
+    pairs = nibbles.reshape(*exponents.shape, 16)
+    codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*exponents.shape, 32)
+    blocks: Bytes = np.concatenate([exponents[..., None], codes[..., :16] | codes[..., 16:] << 4], axis=-1)
+    return blocks.reshape(len(nibbles), -1)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class View:
+    """Picks rows and columns of `source`, then perhaps transposes them and applies functions.
+
+    The source is a 2-D stored tensor, or several views on top of each other. A vector is one column.
+    """
+
+    source: "StoredTensor | tuple[View, ...]"
+    rows: Index
+    columns: Index
+    transposed: bool = False
+    functions: tuple[Function, ...] = ()
+
+    @staticmethod
+    def of(tensor: StoredTensor) -> "View":
+        return View(tensor, range(tensor.shape[0]), range(tensor.shape[1]))
+
+    @staticmethod
+    def join(parts: Sequence["View"]) -> "View":
+        if len(parts) == 1:
+            return parts[0]
+        return View(tuple(parts), range(sum(part.shape[0] for part in parts)), range(parts[0].shape[1]))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (len(self.columns), len(self.rows)) if self.transposed else (len(self.rows), len(self.columns))
+
+    def transpose(self) -> "View":
+        return replace(self, transposed=not self.transposed)
+
+    def take(self, rows: Index) -> "View":
+        if self.transposed:
+            return replace(self, columns=_compose(self.columns, rows))
+        return replace(self, rows=_compose(self.rows, rows))
+
+    def take_columns(self, columns: Index) -> "View":
+        return self.transpose().take(columns).transpose()
+
+    def apply(self, function: Function) -> "View":
+        return replace(self, functions=(*self.functions, function))
+
+    def tensors(self) -> Iterator[StoredTensor]:
+        if isinstance(self.source, StoredTensor):
+            yield self.source
+        else:
+            yield from (tensor for part in self.source for tensor in part.tensors())
+
+    @property
+    def type(self) -> TensorType | None:
+        """None if the parts differ. MXFP4 has one name, however it is stored."""
+        types = {TYPES["MXFP4"] if each.type.name == "F4_E2M1" else each.type for each in self.tensors()}
+        return types.pop() if len(types) == 1 else None
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether it can be had without dequantizing: only plain numbers can be taken out of their rows."""
+        if self.functions or self.type is None:
+            return False
+        if isinstance(self.source, tuple) and not all(part.is_packed for part in self.source):
+            return False
+        width = self.source.shape[1] if isinstance(self.source, StoredTensor) else self.source[0].shape[1]
+        whole_rows = not self.transposed and isinstance(self.columns, range) and len(self.columns) == width
+        return whole_rows or self.type.block_values == 1
+
+    def _joined_rows(self, parts: tuple["View", ...], read: Callable[["View"], NDArray[np.generic]]) -> NDArray[np.generic]:
+        rows = as_array(self.rows)
+        result = None
+        for part, end in zip(parts, accumulate(part.shape[0] for part in parts)):
+            start = end - part.shape[0]
+            if len(wanted := np.flatnonzero((rows >= start) & (rows < end))):
+                block = read(part.take(simplified(rows[wanted] - start)))
+                if result is None:
+                    result = np.empty((len(rows), block.shape[1]), block.dtype)
+                result[wanted] = block
+        assert result is not None, "a view of joined parts has rows"
+        return result
+
+    def _arrange(self, rows: NDArray[np.generic]) -> NDArray[np.generic]:
+        picked = rows[:, _selector(self.columns)]
+        return np.ascontiguousarray(picked.T if self.transposed else picked)
+
+    def values(self) -> Floats:
+        rows: NDArray[np.generic]
+        if not isinstance(self.source, StoredTensor):
+            rows = self._joined_rows(self.source, View.values)
+        elif isinstance(self.rows, range):
+            rows = self.source.row_values(self.rows)
+        else:
+            first = int(self.rows.min())
+            rows = self.source.row_values(range(first, int(self.rows.max()) + 1))[self.rows - first]
+        values = self._arrange(rows).view(np.float32)
+        for function in self.functions:
+            values = function(values)
+        return values
+
+    def packed(self) -> Bytes:
+        """[rows, bytes], a view of the file where the rows lie in order. Needs `is_packed`."""
+        stored_type = self.type
+        assert stored_type is not None
+        if isinstance(self.source, StoredTensor):
+            tensor, picked = self.source, _selector(self.rows)
+            rows = tensor.data().reshape(tensor.shape[0], tensor.type.bytes_of(tensor.shape[1]))[picked]
+            if tensor.type.name == "F4_E2M1" and tensor.scales:
+                rows = _as_ggml_mxfp4(rows, tensor.scales.tensor.data().reshape(tensor.shape[0], -1)[picked])
+        else:
+            rows = self._joined_rows(self.source, View.packed).view(np.uint8)
+        if stored_type.block_values > 1:
+            return np.ascontiguousarray(rows)
+        return self._arrange(rows.view(f"u{stored_type.block_bytes}")).view(np.uint8)
