@@ -1,5 +1,6 @@
 """Every failure that input or the environment can cause, with its facts as attributes."""
 
+import importlib
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -84,10 +85,20 @@ class UnavailableError(HybridLoadError, RuntimeError):
     """A device, an extra or the Hub is not there."""
 
 
+class WriteError(HybridLoadError, OSError):
+    """The destination at `path` exists, or cannot be written."""
+
+
 class ComputeError(HybridLoadError, ArithmeticError):
     """The model produced values that are not finite."""
 
 
-def missing_extra(extra: str, purpose: str) -> UnavailableError:
-    command = f'pip install ".[{extra}]"'
-    return UnavailableError(f"{purpose} needs the {extra} extra. In hybridload's folder, run: {command}", extra=extra)
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except (ImportError, OSError, RuntimeError) as error:  # the last two come from a binary that cannot load
+            raise UnavailableError(
+                f"{purpose} needs the {extra} extra ({error}). In hybridload's folder, run: pip install \".[{extra}]\"",
+                extra=extra,
+            ) from error

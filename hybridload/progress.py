@@ -13,7 +13,7 @@ _QUIET_SECONDS = 0.5
 class Progress:
     def __init__(self, title: str, total: int, unit: Literal["tokens", "bytes"]) -> None:
         self._title, self._total, self._unit = title, total, unit
-        self._started = time.monotonic()
+        self._started, self._done = time.monotonic(), 0
         self._bar: rich.progress.Progress | None = None
 
     def _show(self) -> "rich.progress.Progress":
@@ -27,11 +27,15 @@ class Progress:
         return bar
 
     def update(self, done: int) -> None:
+        self._done = done
         slow = time.monotonic() - self._started > _QUIET_SECONDS
         if not self._bar and slow and done < self._total and sys.stderr and sys.stderr.isatty():
             self._bar = self._show()
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=done)
+
+    def advance(self, amount: int) -> None:
+        self.update(self._done + amount)
 
     def __enter__(self) -> "Progress":
         return self

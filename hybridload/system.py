@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -98,11 +99,23 @@ def available_memory() -> int:
     return min([_host_memory(), *_container_headroom()])
 
 
+def has_nvidia_driver() -> bool:
+    return any((ROOT / path).exists() for path in ("proc/driver/nvidia/version", "dev/nvidiactl", "usr/lib/wsl/lib/libcuda.so.1"))
+
+
 def reserve(size: int) -> NDArray[np.uint8]:
     """Zeroed memory that is committed only as it is written."""
     no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
     mapping = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
     return np.frombuffer(mapping, np.uint8, size)
+
+
+def start_writeback(stream: BinaryIO, flushed: int) -> int:
+    """Has the disk write while we compute, rather than all at the end. Returns the `flushed` for the next call."""
+    if (end := stream.tell()) - flushed < 2**25 or not hasattr(os, "posix_fadvise"):
+        return flushed
+    os.posix_fadvise(stream.fileno(), flushed, end - flushed, os.POSIX_FADV_DONTNEED)
+    return end
 
 
 def advise(mapping: mmap.mmap, advice: str, start: int, size: int) -> None:

@@ -129,7 +129,22 @@ class View:
         picked = rows[:, _selector(self.columns)]
         return np.ascontiguousarray(picked.T if self.transposed else picked)
 
+    def _narrowed(self) -> "View":
+        """The same view, of a source that has no more columns than it needs."""
+        source, rows, columns = self.source, self.rows, self.columns
+        if not (isinstance(source, StoredTensor) and isinstance(columns, range) and source.type.runnable and not source.scales):
+            return self
+        if not len(rows) or not len(columns) or columns[-1] - columns[0] + 1 + source.type.block_values > source.shape[1]:
+            return self
+        covering = rows if isinstance(rows, range) else range(int(rows.min()), int(rows.max()) + 1)
+        cut, first = source.cut(covering, columns)
+        rows = range(len(rows)) if isinstance(rows, range) else rows - covering.start
+        return replace(self, source=cut, rows=rows, columns=range(columns.start - first, columns.stop - first, columns.step))
+
     def values(self) -> Floats:
+        return self._narrowed()._values()
+
+    def _values(self) -> Floats:
         rows: NDArray[np.generic]
         if not isinstance(self.source, StoredTensor):
             rows = self._joined_rows(self.source, View.values)

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 from hybridload.checkpoint import validation
@@ -14,7 +15,7 @@ from hybridload.checkpoint.source import Source
 from hybridload.errors import HybridLoadError, ValidationError
 from hybridload.formats import limits
 from hybridload.schema.table import Table
-from hybridload.schema.tensors import EMBEDDING, HEAD, build_table, table_size
+from hybridload.schema.tensors import EMBEDDING, HEAD, table_size
 
 Items = list[tuple[str, int]]  # parts' names, with the number of an item
 
@@ -42,7 +43,7 @@ def named_like(pattern: str) -> Callable[[Table, Supply], Items]:
 
     def choose(table: Table, _: Supply) -> Items:
         chosen = []
-        for entry in table.entries.values():
+        for entry in chain.from_iterable(table.entries.values()):
             every = range(entry.parts[0].count or 1)
             listed = table.usual(entry.convention, entry.parts[0].name) is entry
             for item, name in enumerate(entry.names()):
@@ -139,7 +140,7 @@ def _map_tensors(assembly: Assembly, main: Source, additions: Sequence[Addition]
     _with_stored_vocabulary(identity, assembly.sources, assembly.notes)
     assert identity.spec is not None and identity.family is not None
     layers = len(identity.spec.layers)
-    assembly.table = build_table(identity.spec, identity.family.naming)
+    assembly.table = identity.family.table(identity.spec, identity.family.naming)
     own: Match = match_source(main, assembly.table, layers)
     assembly.supply = supply = own.supply
     (embedding,), (head,) = supply[EMBEDDING], supply[HEAD]

@@ -13,10 +13,12 @@ from hybridload.checkpoint.assembly import Assembly
 from hybridload.checkpoint.mapping import find_entry
 from hybridload.checkpoint.parts import Parts
 from hybridload.checkpoint.source import Source
+from hybridload.checkpoint.survey import SourceOptions, survey
 from hybridload.checkpoint.weight import Weight
 from hybridload.errors import OptionError, SourceNotFoundError, UnknownTensorError, listed, printable
 from hybridload.schema.table import Convention, Entry
 from hybridload.schema.tensors import HEAD
+from hybridload.sources.resolve import PathLike
 from hybridload.text import loading
 from hybridload.text.tokenizer import Tokenizer
 
@@ -60,7 +62,8 @@ class Checkpoint(Mapping[str, Weight]):
 
     def _entries(self, convention: Convention) -> list[Entry]:
         table, tied = self._parts.table, self._assembly.tied
-        return list(dict.fromkeys(table.usual(convention, part) for part in table.parts if part != HEAD or not tied))
+        held = (part for part, holdings in self._parts.supply.items() if holdings[0] and not (tied and part == HEAD))
+        return list(dict.fromkeys(table.usual(convention, part) for part in held))
 
     def names(self, convention: Literal["hf", "gguf"] = "hf") -> list[str]:
         """The names that a file of that format has on disk. A tied head is not among them."""
@@ -82,7 +85,9 @@ class Checkpoint(Mapping[str, Weight]):
         (entry, item), parts = found, self._parts
         items = range(entry.parts[0].count or 1) if item is None else range(item, item + 1)
         holdings = [parts.supply[part.name][each] for part in entry.parts for each in items]
-        if (first := holdings[0]) and first.entry is entry and all(each is first for each in holdings):
+        if not (first := holdings[0]):
+            return None
+        if first.entry is entry and all(each is first for each in holdings):
             return Weight._as_stored(name, first.tensor)
         return Weight(name, entry.shape, len(items), lambda index: parts.as_entry(entry, items[index]))
 
@@ -111,6 +116,18 @@ class Checkpoint(Mapping[str, Weight]):
     def tokenizer(self) -> Tokenizer:
         return tokenizer_at(*self._assembly.text_from)
 
+    @cached_property
+    def _end_ids(self) -> frozenset[int]:
+        return self.tokenizer._end_ids | set(loading.ids_in(self.config.get("eos_token_id")))
+
+    def _generation_config(self) -> dict[str, Any]:
+        """As generation_config.json has it."""
+        settings, id_of = self.tokenizer._settings, self.tokenizer._pipeline.token_to_id
+        named = {f"{name}_id": id_of(settings.named[name]) for name in ("bos_token", "pad_token") if name in settings.named}
+        sampling = {name: value for name, value in settings.sampling.items() if settings.sampling.get("do_sample") or name == "repetition_penalty"}
+        ends = list(dict.fromkeys([*settings.end_ids, *sorted(self._end_ids)]))
+        return {**named, "eos_token_id": ends or None, **sampling}
+
     def close(self) -> None:
         """Lets go of the files. Arrays that were already returned stay valid."""
         for source in self._assembly.sources:
@@ -124,3 +141,11 @@ class Checkpoint(Mapping[str, Weight]):
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self._assembly.name!r}>"
+
+
+def open_whole(path: PathLike, options: SourceOptions, *, precise: bool = False) -> Checkpoint:
+    """Unlike `open`, it refuses unknown families and types. With `precise`, it takes the best of several copies."""
+    assembly = survey(path, options, to_run=True, precise=precise)
+    if assembly.all_problems:
+        raise assembly.error()
+    return Checkpoint(assembly)

@@ -32,7 +32,7 @@ class Identity:
 
 
 def _unknown_family(origin: str, kind: str, name: object, remedy: str) -> str:
-    known = ", ".join(family.name for family in all_families())
+    known = ", ".join(family.name for family in all_families() if not family.recognizes)
     return f"{origin} has the {kind} {name!r:.80}, which is not supported. The families are: {known}. {remedy}"
 
 
@@ -41,6 +41,8 @@ def _unknown_architecture(origin: str, architecture: object) -> str:
 
 
 def _text_part(config: Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(layer := config.get("transformer_layer_config"), dict):  # some draft heads nest their sizes
+        return {**config, **layer}
     if not isinstance(text := config.get("text_config"), dict):
         return dict(config)
     return {"model_type": config.get("model_type"), **{name: config[name] for name in _INHERITED if name in config}, **text}
@@ -48,6 +50,8 @@ def _text_part(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _family_of(values: Mapping[str, Any]) -> Family | None:
     """MiniCPM's configs, among others, name only a class."""
+    if family := next((each for each in all_families() if each.recognizes and each.recognizes(values)), None):
+        return family
     if model_type := values.get("model_type"):
         return next((family for family in all_families() if model_type in family.model_types), None)
     return next((family for family in all_families() if values.get("architectures") == [family.class_name]), None)

@@ -10,7 +10,7 @@ from hybridload.checkpoint.source import Source
 from hybridload.formats.stored import Shape, StoredTensor
 from hybridload.formats.types import TYPES
 from hybridload.schema.metadata import ROPE_TENSORS
-from hybridload.schema.table import UNCHANGED, Entry, Part, Table
+from hybridload.schema.table import UNCHANGED, Convention, Entry, Part, Table
 from hybridload.views import View
 
 _LAST_NUMBER = re.compile(r"(.*\.)(\d{1,9})(\..*)")
@@ -52,11 +52,11 @@ class Match:
     prediction_tensors: int = 0
 
 
-def find_entry(table: Table, name: str) -> tuple[Entry, int | None] | None:
+def find_entry(table: Table, name: str, preferred: Convention = "hf") -> tuple[Entry, int | None] | None:
     """The entry for a whole name, and the item's number if the name has one."""
-    if (entry := table.entries.get(name)) and not entry.per_item:
+    if (entry := table.named(name, preferred)) and not entry.per_item:
         return entry, None
-    if (match := _LAST_NUMBER.fullmatch(name)) and (entry := table.entries.get(f"{match[1]}{{}}{match[3]}")):
+    if (match := _LAST_NUMBER.fullmatch(name)) and (entry := table.named(f"{match[1]}{{}}{match[3]}", preferred)):
         item = int(match[2])
         if item < entry.parts[0].count and str(item) == match[2]:
             return entry, item
@@ -90,12 +90,12 @@ def match_source(source: Source, table: Table, layers: int) -> Match:
     """Shapes are not judged here, since only the tensors that end up being used need the right ones."""
     match = Match({name: [None] * (part.count or 1) for name, part in table.parts.items()})
     for name, tensor in _model_tensors(source, layers, match):
-        if not (found := find_entry(table, name)):
-            match.surplus.append(name)
+        if not (found := find_entry(table, name, source.convention)):
+            match.surplus += [] if name in table.unused else [name]
             continue
         entry, item = found
         # ktransformers' merged files have GGUF's names on Hugging Face's layouts.
-        merged = entry.convention == "gguf" and source.format != "gguf"
+        merged = (entry.convention, source.convention) == ("gguf", "hf")
         if merged:
             entry = replace(entry, transform=UNCHANGED)
         if tensor.shape != entry.shape:

@@ -9,6 +9,7 @@ from hybridload.checkpoint.mapping import Supply
 from hybridload.formats.stored import Floats
 from hybridload.schema.blocks import Spec
 from hybridload.schema.table import Entry, Part, Table
+from hybridload.schema.tensors import EMBEDDING, HEAD
 from hybridload.views import View
 
 
@@ -23,7 +24,12 @@ class Parts:
         return name in self.supply
 
     def __iter__(self) -> Iterator[Part]:
-        return iter(self.table.parts.values())
+        held = (name for name, holdings in self.supply.items() if holdings[0] or (name, 0) in self.replaced)
+        return (self.table.parts[name] for name in held)
+
+    @property
+    def tied(self) -> bool:
+        return self.supply[HEAD][0] is not None and self.supply[EMBEDDING][0] is self.supply[HEAD][0]
 
     def view(self, name: str, item: int = 0) -> View:
         if replacement := self.replaced.get((name, item)):

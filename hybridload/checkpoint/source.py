@@ -11,6 +11,7 @@ from hybridload.formats.companions import foreign_scheme, join_companions, unsup
 from hybridload.formats.headers import read_header
 from hybridload.formats.stored import Format, Header, StoredTensor
 from hybridload.formats.text_files import read_json
+from hybridload.schema.table import Convention
 from hybridload.sources.filesets import FileSet
 
 # What wrappers put before the names of the language model that they hold.
@@ -45,6 +46,10 @@ class Source:
     @property
     def format(self) -> Format:
         return self.headers[0].format if self.headers else self.files.format
+
+    @property
+    def convention(self) -> Convention:
+        return "gguf" if self.format == "gguf" else "hf"
 
     @property
     def metadata(self) -> Mapping[str, Any]:

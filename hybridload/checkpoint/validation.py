@@ -32,7 +32,7 @@ def _layer_of(name: str) -> int:
 
 def _absent_names(table: Table, supply: Supply, convention: Convention) -> Iterator[str]:
     for part, holdings in supply.items():
-        if None in holdings:
+        if None in holdings and part not in table.optional:
             present = next(filter(None, holdings), None)
             entry = present.entry if present else table.usual(convention, part)
             yield from dict.fromkeys(entry.name.format(item) for item, each in enumerate(holdings) if each is None)
@@ -45,7 +45,7 @@ def completeness(identity: Identity, table: Table, supply: Supply, source: Sourc
     surplus = own.surplus
     held = [part for part, holdings in supply.items() if any(holdings)]
     found = 1 + max(map(_layer_of, [*held, *surplus]), default=-1)
-    absent = list(dict.fromkeys(_absent_names(table, supply, "gguf" if source.format == "gguf" else "hf")))
+    absent = list(dict.fromkeys(_absent_names(table, supply, source.convention)))
     if found not in (0, expected):
         yield (
             f"{identity.origin} says {expected} layers, but {source.label} has {found}. Use the config that belongs to "
@@ -92,8 +92,9 @@ def shapes(identity: Identity, holdings: Iterable[Holding]) -> Iterator[str]:
 
 def unrunnable_types(holdings: Iterable[Holding]) -> Iterator[str]:
     by_type = defaultdict(list)
-    for _, tensor, source in holdings:
-        if not tensor.type.runnable and tensor.type.name != "F64":
+    for entry, tensor, source in holdings:
+        is_index = tensor.type.name in ("I32", "I64") and len(entry.shape) == 1
+        if not (tensor.type.runnable or tensor.type.name == "F64" or is_index):
             by_type[source, tensor.type.name].append(tensor.name)
     for (source, type_name), names in by_type.items():
         yield (

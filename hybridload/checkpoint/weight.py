@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hybridload.errors import UnsupportedError, missing_extra
+from hybridload.errors import UnsupportedError, require_extra
 from hybridload.formats.stored import Bytes, Floats, Shape, StoredTensor
 from hybridload.views import View
 
@@ -34,6 +34,10 @@ class Weight:
             weight = cls(name, tensor.shape, 1, lambda _: flat(tensor))
         weight._whole = tensor
         return weight
+
+    @classmethod
+    def _of_view(cls, name: str, view: View) -> "Weight":
+        return cls(name, view.shape, 1, lambda _: view)
 
     def _views(self) -> Iterator[View]:
         return map(self._view_of, range(self._count))
@@ -64,10 +68,9 @@ class Weight:
 
     def torch(self, *, dtype: "torch.dtype | None" = None, device: Any = None) -> "torch.Tensor":
         """The dequantized values, as a new tensor; float32 on the CPU unless told otherwise."""
-        try:
-            import torch
-        except ImportError:
-            raise missing_extra("torch", "Weight.torch()") from None
+        require_extra("torch", "Weight.torch()", "torch")
+        import torch
+
         values = torch.empty(self._shape, dtype=dtype or torch.float32, device=device or "cpu")
         for row, view in zip(values.view(self._count, math.prod(self._shape) // self._count), self._views()):
             row.copy_(torch.from_numpy(view.values()).ravel())

@@ -1,6 +1,6 @@
 """A model's forward pass in terms of `Ops`. One back end records it; the other runs it for each chunk."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from typing import Generic
 
 from hybridload.decoder.ops import Ops, Value
@@ -15,14 +15,15 @@ class Decoder(Generic[Value]):
         self.ops, self.spec = ops, spec
         self.angles = {rope: ops.angles(rope.frequencies_for(context), rope.scale) for rope in spec.ropes}
 
-    def run(self, tapped: Collection[int] = ()) -> None:
-        """Reports the residual stream as it enters each of the `tapped` layers."""
+    def run(self, tapped: Sequence[int] = ()) -> None:
+        """Reports the residual stream as it enters each of the `tapped` layers, in their order."""
         ops, spec = self.ops, self.spec
         x = ops.embed("token_embd", spec.embedding_scale)
+        copies = {}
         for index, layer in enumerate(spec.layers):
             at = f"blk.{index}."
             if index in tapped:
-                ops.report(x)
+                copies[index] = ops.join(x)
             with ops.scope():
                 mixed = self.mix(at, layer.mixer, self.norm(x, at + "attn_norm"))
                 ops.add(x, self.norm(mixed, at + "post_attention_norm") if layer.output_norms else mixed, spec.residual_scale)
@@ -32,6 +33,7 @@ class Decoder(Generic[Value]):
                 fed = self.feed(at, layer.feed_forward, self.norm(x, at + "ffn_norm"))
                 ops.add(x, self.norm(fed, at + "post_ffw_norm") if layer.output_norms else fed, spec.residual_scale)
         self.logits(x)
+        ops.report(*(copies[index] for index in tapped))
 
     def logits(self, x: Value) -> None:
         spec = self.spec

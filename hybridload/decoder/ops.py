@@ -32,8 +32,8 @@ class Ops(Protocol[Value]):
     def features(self, width: int) -> Value:
         """What the caller passed beside each token."""
 
-    def report(self, x: Value) -> None:
-        """Hands the caller a copy of x as it is now, beside any others."""
+    def report(self, *values: Value) -> None:
+        """Hands these to the caller, side by side. They must not change afterwards."""
 
     def normalize(self, x: Value, name: str, epsilon: float, offset: float = 0.0, scale: float = 1.0) -> Value:
         """RMS norm of each head, times (weight + offset) * scale."""

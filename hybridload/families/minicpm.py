@@ -19,6 +19,7 @@ def _describe(config: Config) -> Spec:
         embedding_scale=config.number("scale_emb"),
         residual_scale=config.number("scale_depth") / math.sqrt(len(spec.layers)),
         logit_divisor=spec.hidden / config.number("dim_model_base"),
+        scales_draft_features=True,
     )
 
 

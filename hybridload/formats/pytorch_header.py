@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from hybridload.errors import FormatError, missing_extra
+from hybridload.errors import FormatError, require_extra
 from hybridload.formats.diagnosis import damaged
 from hybridload.formats.stored import Header, LoadedBytes, MappedFile, StoredTensor
 from hybridload.formats.types import TYPES
@@ -29,10 +29,9 @@ TORCH_TYPES = {
 
 
 def _load(file: MappedFile, *, zipped: bool) -> Mapping[str, "torch.Tensor"]:
-    try:
-        import torch
-    except ImportError:
-        raise missing_extra("torch", f"Reading {file.path}") from None
+    require_extra("torch", f"Reading {file.path}", "torch")
+    import torch
+
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hybridload import _native
+from hybridload import _native, system
 from hybridload.errors import FormatError, OptionError, UnsupportedError
 from hybridload.formats.types import TensorType
 from hybridload.kernels import kernels
@@ -52,6 +52,9 @@ class MappedFile:
 
     def read(self, offset: int, size: int) -> Bytes:
         return np.frombuffer(self.mapping, np.uint8, size, offset)
+
+    def advise(self, advice: str, offset: int, size: int) -> None:
+        system.advise(self.mapping, advice, offset, size)
 
     def close(self) -> None:
         self._mapping, self._closed = None, True
@@ -135,6 +138,14 @@ class StoredTensor:
         if values.size:
             self.matrix(rows).dequantize(values)
         return values
+
+    def cut(self, rows: range, columns: range) -> tuple["StoredTensor", int]:
+        """A copy of just the blocks that hold some rows and columns, and the first column in it. Needs no scales."""
+        unit = self.type.block_values
+        first, end = columns[0] // unit * unit, (columns[-1] // unit + 1) * unit
+        stored = self.data().reshape(self.shape[0], -1)[rows.start : rows.stop : rows.step]
+        data = np.ascontiguousarray(stored[:, self.type.bytes_of(first) : self.type.bytes_of(end)])
+        return StoredTensor(self.name, LoadedBytes(data.ravel(), self.storage.path), 0, (len(rows), end - first), self.type), first
 
     def values(self) -> Floats:
         """Dequantizes all of a tensor that has no scales."""

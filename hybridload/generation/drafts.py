@@ -1,31 +1,34 @@
 """Guesses a reply's next tokens, so that one pass can check several; and decides when that pays."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
 
-from hybridload.backends.backend import Backend, Output
+from hybridload.backends.backend import Backend
+from hybridload.formats.stored import Floats
 from hybridload.generation.sequence import CachedSequence
 
 LONGEST_DRAFT = 12
 
 
-class Draft(Protocol):
-    def observe(self, tokens: Sequence[int], position: int, output: Output) -> None:
-        """The target has run `tokens` from `position` on, as far as `output` goes."""
+class Draft(ABC):
+    def reusable(self, tokens: Sequence[int]) -> int:
+        """How many of a new prompt's tokens the target may skip without leaving the draft behind."""
+        return len(tokens)
 
+    def observe(self, tokens: Sequence[int], position: int, features: Floats) -> None:  # noqa: B027
+        """The target has run `tokens` from `position` on, and reported these features."""
+
+    @abstractmethod
     def propose(self, tokens: Sequence[int], count: int) -> list[int]:
         """Up to `count` tokens that may follow. The target has run all of `tokens` but the last."""
 
 
-class NgramDraft:
+class NgramDraft(Draft):
     """Proposes whatever followed the longest earlier occurrence of the last few tokens."""
 
     _SHORTEST, _LONGEST = 2, 8
-
-    def observe(self, tokens: Sequence[int], position: int, output: Output) -> None:
-        """The tokens themselves are all that it needs."""
 
     def __init__(self) -> None:
         self._known: list[int] = []
@@ -47,15 +50,12 @@ class NgramDraft:
         return list(tokens[ends[-1] + 1 :][: count if matched == self._LONGEST else min(count, matched - 1)])
 
 
-class ModelDraft:
-    """A smaller model's greedy continuation."""
+class ModelDraft(Draft):
+    """A smaller model's greedy continuation. It catches up only when asked, and so costs nothing while it rests."""
 
     def __init__(self, backend: Backend, vocabulary: int) -> None:
         """Both models have rows for the first `vocabulary` ids."""
         self._sequence, self._vocabulary = CachedSequence(backend), vocabulary
-
-    def observe(self, tokens: Sequence[int], position: int, output: Output) -> None:
-        """It catches up only when asked, so that it costs nothing while it is not."""
 
     def propose(self, tokens: Sequence[int], count: int) -> list[int]:
         if max(tokens) >= self._vocabulary:

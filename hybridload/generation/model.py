@@ -133,13 +133,8 @@ class Model:
         marked = [each for each in self.tokenizer._settings.unused_ids if each < self._vocabulary]
         return [*marked, *range(self.tokenizer._size, self._vocabulary)]
 
-    @cached_property
-    def _end_ids(self) -> frozenset[int]:
-        given = self.checkpoint.config.get("eos_token_id")
-        return self.tokenizer._end_ids | {each for each in (given if isinstance(given, list) else [given]) if type(each) is int}
-
     def _stream(self, prompt: str | Iterable[int], options: Mapping[str, Any], *, split_thinking: bool = True) -> Stream:
         settings = Settings.of(options, self.tokenizer._settings.sampling)
         ids = self._checked(self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
         text = ReplyText(self.tokenizer, ids, settings.stop, split_thinking=split_thinking)
-        return Stream(self._engine, ids, settings, Sampler(settings, ids, self._unused_ids), text, self._end_ids)
+        return Stream(self._engine, ids, settings, Sampler(settings, ids, self._unused_ids), text, self.checkpoint._end_ids)

@@ -52,9 +52,12 @@ class CachedSequence:
         self.tokens += token_ids
         return output
 
+    def shared_with(self, tokens: Sequence[int]) -> int:
+        return common_prefix(self.tokens, tokens)
+
     def rewind_for(self, tokens: Sequence[int], wanted: int = 1) -> int:
         """Keeps as much as `tokens` can use, given that the last `wanted` must be run for their logits."""
-        return self.rewind(min(common_prefix(self.tokens, tokens), len(tokens) - wanted))
+        return self.rewind(min(self.shared_with(tokens), len(tokens) - wanted))
 
     def catch_up(self, tokens: Sequence[int], wanted: int = 1) -> Iterator[Output]:
         """Makes this sequence `tokens`, a chunk at a time, with logits for the last `wanted` of them."""
@@ -79,7 +82,7 @@ class SequencePool:
 
     def best_for(self, tokens: Sequence[int]) -> CachedSequence:
         """The one that shares most with `tokens`, unless using it would destroy more than it saves."""
-        shared, best = max(((common_prefix(each.tokens, tokens), each) for each in self._sequences), key=lambda pair: pair[0])
+        shared, best = max(((each.shared_with(tokens), each) for each in self._sequences), key=lambda pair: pair[0])
         if 2 * shared < len(best.tokens):
             if len(self._sequences) < self._size:
                 self._sequences.insert(0, CachedSequence(self._backend))

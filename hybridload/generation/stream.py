@@ -110,10 +110,12 @@ class Stream(Iterator[Piece]):
     def _run(self, runner: Runner, sequence: CachedSequence, tokens: Sequence[int], wanted: int) -> Iterator[Output]:
         for output in sequence.catch_up(tokens, wanted):
             if runner.draft and output.reported is not None:
-                runner.draft.observe(tokens, len(sequence.tokens) - len(output.reported), output)
+                runner.draft.observe(tokens, len(sequence.tokens) - len(output.reported), output.reported)
             yield output
 
     def _prefill(self, runner: Runner, sequence: CachedSequence) -> None:
+        if runner.draft:
+            sequence.rewind(min(runner.draft.reusable(self._tokens), sequence.shared_with(self._tokens)))
         cached = sequence.rewind_for(self._tokens)
         self._counts.setdefault("cached_tokens", cached)
         with Progress("Reading the prompt", len(self._tokens) - cached, "tokens") as progress:
@@ -135,8 +137,8 @@ class Stream(Iterator[Piece]):
             sequence.save(briefly=True)
         position = len(sequence.tokens)
         output = sequence.extend([self._tokens[-1], *proposal], 1 + len(proposal))
-        if runner.draft:
-            runner.draft.observe(sequence.tokens, position, output)
+        if runner.draft and output.reported is not None:
+            runner.draft.observe(sequence.tokens, position, output.reported)
         accepted = 0
         for logits, guess in zip(output.logits, [*proposal, None]):
             self._accept(token := self._sampler.choose(logits))

@@ -7,11 +7,12 @@ from hybridload.checkpoint.parts import Parts
 from hybridload.formats.types import TYPES
 from hybridload.planning.layout import bytes_of
 from hybridload.schema.blocks import Attention, DeltaNet, Experts, LatentAttention, Layer, Mixer, Spec
-from hybridload.schema.tensors import EMBEDDING, HEAD
+from hybridload.schema.tensors import EMBEDDING
 
 CHUNK = 512  # tokens in one pass; at this many, unpacking weights is a small part of multiplying them
 SEGMENT = 256  # positions that the attention kernel takes together
 GROUP = 32  # values that a cached row is padded to
+GPU_PIECE = 2**23  # values in one dequantized slab of a matrix, or in one block of attention scores
 SAVED_STATES = 3  # copies kept of the state that cannot be rolled back
 KV_TYPES = ("F16", "Q8_0")
 
@@ -76,6 +77,11 @@ def scratch_bytes(spec: Spec, threads: int) -> int:
     return 4 * CHUNK * floats + threads * (2**19 + 512 * spec.hidden) + 64 * spec.vocabulary
 
 
+def gpu_scratch_bytes(spec: Spec) -> int:
+    """Eager operations keep more temporaries than a program does. Large ones are cut to GPU_PIECE values."""
+    return 2 * scratch_bytes(spec, 0) + 8 * GPU_PIECE
+
+
 def runtime_bytes(spec: Spec) -> int:
     """Python with our libraries, and the tokenizer; from measurements on Linux."""
     return 64 * 2**20 + 900 * spec.vocabulary
@@ -110,13 +116,12 @@ def weigh(parts: Parts) -> Weights:
                 by_expert[layer, item] = by_expert.get((layer, item), 0) + size
         else:
             dense[int(part.name.split(".")[1])] += sum(sizes)
-    tied = parts.view(EMBEDDING).source is parts.view(HEAD).source
     head = sum(outside.values()) - outside[EMBEDDING]
     blocks = [layer.feed_forward for layer in spec.layers]
     shares = [block.router.chosen / block.count if isinstance(block, Experts) else 0 for block in blocks]
     return Weights(
         dense_by_layer=tuple(dense),
-        embedding=0 if tied else outside[EMBEDDING],
+        embedding=0 if parts.tied else outside[EMBEDDING],
         head=head,
         experts=sum(by_expert.values()),
         largest_expert=max(by_expert.values(), default=0),

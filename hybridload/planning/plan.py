@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 from hybridload import system
 from hybridload.errors import BudgetError, ContextError
@@ -14,6 +14,7 @@ from hybridload.sizes import format_size
 SHORT_CONTEXT = 4096  # an automatic context gives way to weights down to this, and further only to fit at all
 SHORTEST_CONTEXT = 256
 FEWEST_SLOTS = 2  # one expert being read while another is computed
+TRANSIT_SLOTS = 2  # on the GPU, for experts that pass through without being cached
 SLOT_PADDING = 7 * 4096  # direct reads of an expert's three matrices start and end on page boundaries
 _CONTEXT_SHARE = 8  # beside an expert cache, an automatic context takes at most 1 / this of the free memory
 _FREE_SHARE = 0.92  # of the memory that is free; the rest keeps the system from evicting our dense weights
@@ -59,6 +60,17 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class Guest:
+    """Something else that takes RAM, such as a draft."""
+
+    fixed: int
+    state_at: Callable[[int], int]  # of the context
+
+
+NO_GUEST = Guest(0, lambda context: 0)
+
+
+@dataclass(frozen=True)
 class Request:
     backend: str
     device: str
@@ -66,9 +78,10 @@ class Request:
     kv_type: str
     context: int | None = None
     ram: int | None = None
-    vram: int | None = None  # None where the model does not use a GPU
+    vram: int | None = None
+    free_vram: int | None = None  # None where the model does not use a GPU
     most_sequences: int = 1
-    reserved: int = 0  # bytes of RAM that something else, such as a draft, will take
+    guest: Guest = NO_GUEST
 
 
 def longest_context(spec: Spec, asked: int | None) -> int:
@@ -105,6 +118,7 @@ def refusal(option: str, asked: int | None, budget: int, fixed: int, state: int,
         needed=fixed + state,
         budget=budget,
         context=fitting,
+        option=option,
     )
 
 
@@ -114,7 +128,7 @@ def _ram_tiers(
     """Returns the context, the number of sequences, and the tiers of RAM and disk."""
     budget = int(system.available_memory() * _FREE_SHARE) + footprint.runtime_bytes(spec) if request.ram is None else request.ram
     scratch = footprint.scratch_bytes(spec, request.threads) + footprint.runtime_bytes(spec)
-    room = budget - dense - scratch - request.reserved
+    room = budget - dense - scratch - request.guest.fixed
     smallest_cache = min(weights.experts, FEWEST_SLOTS * slot_bytes(weights))
     least = request.context or min(limit, SHORTEST_CONTEXT)
     if state_at(least) > room - smallest_cache:
@@ -132,16 +146,48 @@ def _ram_tiers(
     sequences = max(1, min(request.most_sequences, for_state // max(1, state_at(context))))
     state = sequences * state_at(context)
     experts = min(weights.experts, room - state)
-    return context, sequences, Tier(dense + request.reserved, experts, state, scratch), Tier(experts=weights.experts - experts)
+    return context, sequences, Tier(dense + request.guest.fixed, experts, state, scratch), Tier(experts=weights.experts - experts)
+
+
+def _gpu_tier(spec: Spec, weights: Weights, request: Request, budget: int, limit: int) -> tuple[int, int, Tier]:
+    """Returns the context, the number of layers on the GPU, and its tier.
+
+    The head comes first, then layers in order, each with its state. Experts get what is left, as a cache.
+    """
+    scratch = footprint.gpu_scratch_bytes(spec) + TRANSIT_SLOTS * slot_bytes(weights) * bool(weights.experts)
+    short = request.context or min(limit, SHORT_CONTEXT)
+
+    def state_at(context: int, layers: int) -> int:
+        return footprint.sequence_bytes(replace(spec, layers=spec.layers[:layers]), context, request.kv_type)
+
+    def dense(layers: int) -> int:
+        return weights.head + sum(weights.dense_by_layer[:layers])
+
+    layers = largest_fitting(len(spec.layers), lambda count: dense(count) + state_at(short, count), budget - scratch)
+    if not layers:
+        fitting = largest_fitting(limit, lambda context: state_at(context, 1), budget - scratch - dense(1))
+        raise refusal("vram", request.vram, budget, scratch + dense(1), state_at(short, 1), short, fitting)
+    room = budget - scratch - dense(layers)
+    for_state = max(room // _CONTEXT_SHARE, room - weights.experts) if layers == len(spec.layers) else 0
+    context = request.context or max(short, largest_fitting(limit, lambda size: state_at(size, layers), for_state))
+    state = state_at(context, layers)
+    slots = min(weights.expert_count, (room - state) // slot_bytes(weights))
+    return context, layers, Tier(dense(layers), slots * slot_bytes(weights), state, scratch)
 
 
 def make_plan(spec: Spec, weights: Weights, request: Request) -> Plan:
-    limit = longest_context(spec, request.context)
+    limit, layers, gpu, dense = longest_context(spec, request.context), 0, Tier(), weights.dense
+    if request.free_vram is not None:
+        budget = min(request.free_vram, int(request.free_vram * _FREE_SHARE) if request.vram is None else request.vram)
+        limit, layers, gpu = _gpu_tier(spec, weights, request, budget, limit)
+        dense = sum(weights.dense_by_layer[layers:]) + (weights.embedding or weights.head)  # looked up on the host
+        request = replace(request, most_sequences=1)
+    on_cpu = replace(spec, layers=spec.layers[layers:])
 
     def state_at(context: int) -> int:
-        return footprint.sequence_bytes(spec, context, request.kv_type)
+        return footprint.sequence_bytes(on_cpu, context, request.kv_type) + request.guest.state_at(context)
 
-    context, sequences, ram, disk = _ram_tiers(spec, weights, request, weights.dense, state_at, limit)
+    context, sequences, ram, disk = _ram_tiers(spec, weights, request, dense, state_at, limit)
     return Plan(
-        request.backend, request.device, request.threads, context, request.kv_type, Tier(), ram, disk, weights.read_per_token, 0, sequences
+        request.backend, request.device, request.threads, context, request.kv_type, gpu, ram, disk, weights.read_per_token, layers, sequences
     )

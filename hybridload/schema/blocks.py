@@ -97,6 +97,17 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Eagle:
+    """What makes a one-layer model a draft head."""
+
+    target_hidden: int
+    vocabulary: int  # of its own head, which may be a subset of the target's
+    tapped: tuple[int, ...]  # empty for the usual three
+    norm_before_residual: bool
+    norm_before_fc: bool
+
+
+@dataclass(frozen=True)
 class Spec:
     vocabulary: int
     hidden: int
@@ -108,6 +119,8 @@ class Spec:
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
     norm_offset: float = 0.0  # added to the norms' weights
+    scales_draft_features: bool = False  # its Eagle3 heads were trained on features times `residual_scale`
+    eagle: Eagle | None = None
 
     @property
     def ropes(self) -> list[Rope]:

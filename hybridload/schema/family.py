@@ -7,7 +7,8 @@ from typing import Any
 from hybridload.formats.stored import StoredTensor
 from hybridload.schema.blocks import Spec
 from hybridload.schema.config import Config
-from hybridload.schema.tensors import Naming
+from hybridload.schema.table import Table
+from hybridload.schema.tensors import Naming, build_table
 
 Fields = dict[str, Any]
 Keys = Mapping[str, tuple[str, type]]  # config field -> its GGUF key, without the architecture, and that key's type
@@ -38,4 +39,6 @@ class Family:
     from_gguf: Callable[[GgufFields], Fields] = lambda fields: {}
     to_gguf: Callable[[Config, Spec], Fields] = lambda config, spec: {}
     claims: Callable[[GgufFields], bool] | None = None  # where several families share an architecture
+    recognizes: Callable[[Mapping[str, Any]], bool] | None = None  # a config, whatever its model_type
+    table: Callable[[Spec, Naming], Table] = build_table
     head_required_in_gguf: bool = False  # llama.cpp wants a copy of a tied head

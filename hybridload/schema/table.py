@@ -88,7 +88,9 @@ class Entry:
 @dataclass
 class Table:
     parts: dict[str, Part] = field(default_factory=dict)
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, list[Entry]] = field(default_factory=dict)  # a name may be in both conventions
+    optional: set[str] = field(default_factory=set)  # parts that a checkpoint may lack
+    unused: set[str] = field(default_factory=set)  # stored names that inference does not need
     _usual: dict[tuple[Convention, str], Entry] = field(default_factory=dict)
 
     def part(self, name: str, rows: int, columns: int = 0, count: int = 0) -> Part:
@@ -111,7 +113,8 @@ class Table:
         if first.columns:
             item = (first.columns, rows) if transform.transposed else (rows, first.columns)
         whole = (first.count, *item) if first.count and "{}" not in name else item
-        self.entries[name] = entry = Entry(name, convention, tuple(parts), transform, shape or whole, item)
+        entry = Entry(name, convention, tuple(parts), transform, shape or whole, item)
+        self.entries[name] = [*(each for each in self.entries.get(name, ()) if each.convention != convention), entry]
         if usual:
             self._usual.update({(convention, part.name): entry for part in parts})
 
@@ -121,6 +124,10 @@ class Table:
         self.store("hf", hf, [part])
         self.store("gguf", gguf, [part], to_gguf)
         return part
+
+    def named(self, name: str, preferred: Convention) -> Entry | None:
+        entries = self.entries.get(name)
+        return entries and (entries[0] if entries[0].convention == preferred else entries[-1]) or None
 
     def usual(self, convention: Convention, part: str) -> Entry:
         return self._usual[convention, part]

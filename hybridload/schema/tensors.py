@@ -30,7 +30,7 @@ class Naming:
 
 
 @cache
-def _rotary_pairs(heads: int, width: int) -> Transform:
+def rotary_pairs(heads: int, width: int) -> Transform:
     return Transform(np.arange(heads * width).reshape(heads, 2, width // 2).swapaxes(1, 2).ravel())
 
 
@@ -107,7 +107,7 @@ class _LayerRows:
         heads = {"q": block.heads * (2 if block.gated else 1), "k": block.kv_heads, "v": block.kv_heads}
         for kind, columns in (("weight", self.hidden), ("bias", 0))[: 1 + block.bias]:
             permuted = naming.permuted_qk and (kind == "weight" or naming.permuted_qk_bias)
-            orders = [_rotary_pairs(heads[x], width) if permuted and x != "v" else UNCHANGED for x in heads]
+            orders = [rotary_pairs(heads[x], width) if permuted and x != "v" else UNCHANGED for x in heads]
             parts = [
                 self.row(f"attn_{x}.{kind}", f"self_attn.{x}_proj.{kind}", heads[x] * width, columns, order)
                 for x, order in zip(heads, orders)

@@ -35,7 +35,7 @@ def _blaming(path: Path) -> Iterator[None]:
         raise FormatError.at(path, f"holds a tokenizer that cannot be built ({error}). {download_again(path)}") from error
 
 
-def _ids_in(value: Any) -> list[int]:
+def ids_in(value: Any) -> list[int]:
     return [each for each in (value if isinstance(value, list) else [value]) if type(each) is int and each >= 0]
 
 
@@ -58,33 +58,34 @@ def gguf_vocabulary(metadata: Mapping[str, Any], path: Path) -> Vocabulary:
     return Vocabulary(tokens, kinds, rule, key("merges", ()), composes=key("normalizer.nfc", rule.composes))
 
 
+def gguf_settings(metadata: Mapping[str, Any], path: Path, vocabulary: Vocabulary, adds_bos: bool) -> TextSettings:
+    defaults = {"unknown": 0, "bos": 1, "eos": 2} if metadata.get("tokenizer.ggml.model") == "llama" else {}
+
+    def ids(*names: str) -> list[int]:
+        found = [metadata.get(f"tokenizer.ggml.{name}_token_id", defaults.get(name)) for name in names]
+        return [each for each in ids_in(found) if each < len(vocabulary.tokens)]
+
+    templates = {key[len(TEMPLATE_KEY) + 1 :] or "default": key for key in metadata if f"{key}.".startswith(f"{TEMPLATE_KEY}.")}
+    sampling = {name: metadata[f"general.sampling.{key}"] for name, key in SAMPLING_KEYS.items() if f"general.sampling.{key}" in metadata}
+    return TextSettings(
+        origin=str(path),
+        named={name: vocabulary.tokens[each] for name, key in NAMED_TOKEN_KEYS.items() for each in ids(key)},
+        before=ids("bos") if metadata.get("tokenizer.ggml.add_bos_token", adds_bos) else (),
+        after=ids("eos") if metadata.get("tokenizer.ggml.add_eos_token") else (),
+        end_ids=ids("eos", "eot", "eom") + ids_in(metadata.get(END_IDS_KEY)),
+        unused_ids=[index for index, kind in enumerate(vocabulary.kinds) if kind == Kind.UNUSED],
+        templates={name: str(metadata[key]) for name, key in templates.items()},
+        sampling=sampling | ({"do_sample": True} if sampling.keys() - {"repetition_penalty"} else {}),
+    )
+
+
 def from_gguf(metadata: Mapping[str, Any], path: Path) -> Tokenizer | None:
     if "tokenizer.ggml.tokens" not in metadata:
         return None
     with _blaming(path):
         vocabulary = gguf_vocabulary(metadata, path)
-        defaults = {} if vocabulary.rule else {"unknown": 0, "bos": 1, "eos": 2}
-
-        def ids(*names: str) -> list[int]:
-            found = [metadata.get(f"tokenizer.ggml.{name}_token_id", defaults.get(name)) for name in names]
-            return [each for each in _ids_in(found) if each < len(vocabulary.tokens)]
-
-        adds_bos = metadata.get("tokenizer.ggml.add_bos_token", not vocabulary.rule or vocabulary.rule.adds_bos)
-        templates = {key[len(TEMPLATE_KEY) + 1 :] or "default": key for key in metadata if f"{key}.".startswith(f"{TEMPLATE_KEY}.")}
-        sampling = {name: metadata.get(f"general.sampling.{key}") for name, key in SAMPLING_KEYS.items()}
-        settings = TextSettings(
-            origin=str(path),
-            named={name: vocabulary.tokens[each] for name, key in NAMED_TOKEN_KEYS.items() for each in ids(key)},
-            before=ids("bos") if adds_bos else (),
-            after=ids("eos") if metadata.get("tokenizer.ggml.add_eos_token") else (),
-            end_ids=ids("eos", "eot", "eom") + _ids_in(metadata.get(END_IDS_KEY)),
-            unused_ids=[index for index, kind in enumerate(vocabulary.kinds) if kind == Kind.UNUSED],
-            templates={name: str(metadata[key]) for name, key in templates.items()},
-            sampling={name: value for name, value in sampling.items() if value is not None},
-        )
-        if settings.sampling.keys() - {"repetition_penalty"}:
-            settings.sampling["do_sample"] = True
-        return Tokenizer(vocabulary.pipeline(), settings)
+        adds_bos = not vocabulary.rule or vocabulary.rule.adds_bos
+        return Tokenizer(vocabulary.pipeline(), gguf_settings(metadata, path, vocabulary, adds_bos))
 
 
 def sentencepiece_vocabulary(path: Path) -> Vocabulary:
@@ -146,7 +147,7 @@ def _surrounding_ids(pipeline: tokenizers.Tokenizer, config: Mapping[str, Any], 
     sides = {"bos": probe.ids[: own[0]], "eos": probe.ids[own[-1] + 1 :]}
     for side in sides:
         if isinstance(wanted := config.get(f"add_{side}_token"), bool) and wanted != bool(sides[side]):
-            sides[side] = _ids_in(pipeline.token_to_id(named.get(f"{side}_token", ""))) if wanted else []
+            sides[side] = ids_in(pipeline.token_to_id(named.get(f"{side}_token", ""))) if wanted else []
     return list(sides.values())
 
 
@@ -169,6 +170,6 @@ def from_folder(folder: Path) -> Tokenizer | None:
             config.setdefault("add_bos_token", True)
             named = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"} | named
         before, after = _surrounding_ids(pipeline, config, named)
-        end_ids = _ids_in(pipeline.token_to_id(named.get("eos_token", ""))) + _ids_in(generation.get("eos_token_id"))
+        end_ids = ids_in(pipeline.token_to_id(named.get("eos_token", ""))) + ids_in(generation.get("eos_token_id"))
         sampling = {name: generation[name] for name in (*SAMPLING_KEYS, "do_sample") if generation.get(name) is not None}
         return Tokenizer(pipeline, TextSettings(str(folder), named, before, after, end_ids, (), _templates(folder, config), sampling))

@@ -1,18 +1,22 @@
 """The tokenizer that users see: text and chats to token ids, and back."""
 
+import copy
 import json
 import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
-from tokenizers import AddedToken, normalizers
+from tokenizers import AddedToken, normalizers, processors
 
-from hybridload.errors import OptionError, TemplateError
+from hybridload.errors import OptionError, TemplateError, require_extra
 from hybridload.text.vocabulary import SPACE, byte_alphabet
+
+if TYPE_CHECKING:
+    import transformers
 
 Message = Mapping[str, Any]
 
@@ -22,7 +26,7 @@ _ENDINGS = (
     *("</s>", "<|return|>", "<|call|>", "[EOS]", "<|EOT|>"),
 )
 CONTROL_SHAPE = re.compile(r"<[|｜].+[|｜]>")  # such tokens delimit turns even where they are not marked special
-_BREAK = "\ufdd0"  # a noncharacter, which keeps a control token from being recognised and is then dropped
+BREAK = "\ufdd0"  # a noncharacter, which keeps a control token from being recognised and is then dropped
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -38,6 +42,12 @@ class TextSettings:
     unused_ids: Sequence[int] = ()
     templates: dict[str, str] = field(default_factory=dict)  # "default", and any others
     sampling: dict[str, Any] = field(default_factory=dict)  # in generation_config.json's spelling
+
+
+def _checked(text: str) -> str:
+    if not isinstance(text, str):
+        raise OptionError(f"Only text can be encoded, not {text!r:.80}.", option="text")
+    return _SURROGATE.sub("\ufffd", text)
 
 
 def _flattened(message: Message) -> dict[str, Any]:
@@ -62,14 +72,14 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """With `add_special_tokens`, the model's start token, if it wants one, comes first."""
-        ids = self._ids(self._pipeline, text)
+        ids = self._ids(_checked(text))
         return [*self._settings.before, *ids, *self._settings.after] if add_special_tokens else ids
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         numbers = [operator.index(each) for each in ids]
         if outside := [each for each in numbers if not 0 <= each < 2**32]:
             raise OptionError(f"{outside[0]} is not a token id.", option="ids")
-        return str(self._pipeline.decode(numbers, skip_special_tokens=skip_special_tokens))
+        return self._text(numbers, skip_special_tokens)
 
     def encode_chat(
         self,
@@ -95,16 +105,42 @@ class Tokenizer:
         defused = self._defused(given)
         variables = {**self._settings.named, "add_generation_prompt": add_generation_prompt, "documents": None}
         text = render(source, self._settings.origin, {**variables, **(template_args or {}), **defused})
-        return self._ids(self._guarded if _BREAK in text else self._pipeline, text)
+        return self._ids(_checked(text), guarded=BREAK in text)
+
+    def to_transformers(self) -> "transformers.PreTrainedTokenizerFast":
+        """The same tokenizer, with its special tokens and template, as transformers' class."""
+        require_extra("torch", "Tokenizer.to_transformers()", "transformers")
+        from transformers import PreTrainedTokenizerFast
+
+        return PreTrainedTokenizerFast(tokenizer_object=self._standalone(), **self._transformers_settings())
+
+    def _standalone(self) -> tokenizers.Tokenizer:
+        """A copy of the pipeline that adds the start and end tokens itself."""
+        pipeline, settings = tokenizers.Tokenizer.from_str(self._pipeline.to_str()), self._settings
+        before, after = ([pipeline.id_to_token(each) for each in ids] for ids in (settings.before, settings.after))
+        pipeline.post_processor = processors.TemplateProcessing(
+            single=[*before, "$A", *after],
+            pair=[*before, "$A", *after, *before, "$B", *after],
+            special_tokens=list(dict(zip([*before, *after], [*settings.before, *settings.after])).items()),
+        )
+        return pipeline
+
+    def _transformers_settings(self) -> dict[str, Any]:
+        named, templates = self._settings.named, self._settings.templates
+        padding = {"pad_token": named["eos_token"]} if "eos_token" in named else {}
+        template = templates.get("default") if len(templates) < 2 else dict(templates)
+        return {**padding, **named, "chat_template": template, "padding_side": "left", "clean_up_tokenization_spaces": False}
 
     def _with_template(self, source: str) -> "Tokenizer":
-        return Tokenizer(self._pipeline, replace(self._settings, templates={"default": source}))
+        twin = copy.copy(self)
+        twin._settings = replace(self._settings, templates={"default": source})
+        return twin
 
-    @staticmethod
-    def _ids(pipeline: tokenizers.Tokenizer, text: str) -> list[int]:
-        if not isinstance(text, str):
-            raise OptionError(f"Only text can be encoded, not {text!r:.80}.", option="text")
-        return list(pipeline.encode(_SURROGATE.sub("\ufffd", text), add_special_tokens=False).ids)
+    def _ids(self, text: str, *, guarded: bool = False) -> list[int]:
+        return list((self._guarded if guarded else self._pipeline).encode(text, add_special_tokens=False).ids)
+
+    def _text(self, ids: list[int], skip_special_tokens: bool) -> str:
+        return str(self._pipeline.decode(ids, skip_special_tokens=skip_special_tokens))
 
     @cached_property
     def _control_ids(self) -> frozenset[int]:
@@ -117,7 +153,7 @@ class Tokenizer:
     def _defused(self, value: Any) -> Any:
         if isinstance(value, str):
             for text in self._control_texts:
-                value = value.replace(text, text[0] + _BREAK + text[1:]) if text in value else value
+                value = value.replace(text, text[0] + BREAK + text[1:]) if text in value else value
             return value
         if isinstance(value, Mapping):
             return {self._defused(key): self._defused(each) for key, each in value.items()}
@@ -130,7 +166,7 @@ class Tokenizer:
         for token in document["added_tokens"]:
             token["normalized"] &= token["id"] not in self._control_ids
         guarded = tokenizers.Tokenizer.from_str(json.dumps(document))
-        guarded.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *filter(None, [guarded.normalizer])])
+        guarded.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *filter(None, [guarded.normalizer])])
         return guarded
 
     @cached_property

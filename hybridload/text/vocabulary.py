@@ -68,8 +68,17 @@ class Vocabulary:
             if kind in added and token
         ]
 
+    def _ids(self) -> dict[str, int]:
+        return dict(zip(reversed(self.tokens), range(len(self.tokens) - 1, -1, -1)))  # the first of two equals wins
+
+    def lookup_only(self) -> tokenizers.Tokenizer:
+        """Knows the tokens, but not how to split text into them."""
+        built = tokenizers.Tokenizer(models.BPE(self._ids(), []))
+        built.add_tokens(self._added_tokens())
+        return built
+
     def pipeline(self) -> tokenizers.Tokenizer:
-        ids = dict(zip(reversed(self.tokens), range(len(self.tokens) - 1, -1, -1)))  # the first of two equals wins
+        ids = self._ids()
         if self.rule:
             merges = [(merge[: (cut := merge.find(" ", 1))], merge[cut + 1 :]) for merge in self.merges]
             built = tokenizers.Tokenizer(

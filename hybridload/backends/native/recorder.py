@@ -139,8 +139,8 @@ class Recorder(ProgramBuilder):
         self.feature_slot = self.allocate(1, width)
         return self.feature_slot
 
-    def report(self, x: Slot) -> None:
-        self.reported.append(self.join(x))
+    def report(self, *values: Slot) -> None:
+        self.reported += values
 
     def normalize(self, x: Slot, name: str, epsilon: float, offset: float = 0.0, scale: float = 1.0) -> Slot:
         output = self.allocate(x.heads, x.width)

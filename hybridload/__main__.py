@@ -1,0 +1,3 @@
+from hybridload.cli import main
+
+main()

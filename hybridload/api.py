@@ -1,0 +1,82 @@
+"""The public functions. Each checks its options, and imports what is heavy only when called."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from hybridload.checkpoint.checkpoint import Checkpoint, tokenizer_at
+from hybridload.checkpoint.survey import SourceOptions, survey, text_source
+from hybridload.errors import require_extra
+from hybridload.generation.model import Model
+from hybridload.loading.load import load_model
+from hybridload.options import LoadArguments, LoadOptions, SourceArguments, options_of
+from hybridload.sources.resolve import PathLike
+from hybridload.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import torch
+    import transformers
+    from typing_extensions import Unpack
+
+
+def open(path: PathLike, **options: Unpack[SourceArguments]) -> Checkpoint:
+    """Reads and validates the headers of a file, a folder or a Hub id. Weights are read only when asked for."""
+    return Checkpoint(survey(path, options_of(SourceOptions, options)))
+
+
+def load(path: PathLike, **options: Unpack[LoadArguments]) -> Model:
+    """Makes a file, a folder or a Hub id ready to run, or says everything that is wrong with it."""
+    return load_model(path, options_of(LoadOptions, options))
+
+
+def load_tokenizer(path: PathLike, **options: Unpack[SourceArguments]) -> Tokenizer:
+    """A model's tokenizer, without its weights. A GGUF with nothing but a vocabulary will do."""
+    chosen = options_of(SourceOptions, options)
+    return tokenizer_at(text_source(chosen.config) if chosen.config else text_source(path, chosen.select, chosen.revision))
+
+
+def convert(
+    source: PathLike,
+    destination: PathLike,
+    *,
+    type: str | None = None,
+    experts_type: str | None = None,
+    format: Literal["gguf", "safetensors", "ktransformers"] | None = None,
+    imatrix: PathLike | None = None,
+    split_size: int | str | None = None,
+    pre_tokenizer: str | None = None,
+    threads: int | None = None,
+    force: bool = False,
+    **options: Unpack[SourceArguments],
+) -> list[Path]:
+    """Writes a GGUF if `destination` ends in .gguf, and a folder otherwise. Returns the files written.
+
+    Without `type`, each tensor keeps its type where the format allows it.
+    """
+    from hybridload.conversion.choices import ConvertOptions
+    from hybridload.conversion.job import prepare
+
+    wishes = ConvertOptions(type, experts_type, format, imatrix, split_size, pre_tokenizer, threads, force)
+    with prepare(source, destination, wishes, options_of(SourceOptions, options)) as job:
+        return job.run()
+
+
+def load_into(module: torch.nn.Module, path: PathLike, *, device: Any = None, **options: Unpack[SourceArguments]) -> torch.nn.Module:
+    """Fills every parameter and buffer of `module`, or changes nothing. Meta tensors are made on `device`."""
+    require_extra("torch", "load_into", "torch")
+    from hybridload.integrations.fill import fill
+
+    with open(path, **options) as checkpoint:
+        fill(module, checkpoint, device)
+    return module
+
+
+def load_transformers(
+    path: PathLike, *, dtype: torch.dtype | None = None, attn_implementation: str | None = None, **options: Unpack[LoadArguments]
+) -> transformers.PreTrainedModel:
+    """A transformers model whose linear layers, embedding and experts stay packed, and run on our kernels."""
+    require_extra("torch", "load_transformers", "torch", "transformers")
+    from hybridload.integrations.pretrained import load_pretrained
+
+    return load_pretrained(path, options_of(LoadOptions, options), dtype, attn_implementation)

@@ -1,0 +1,90 @@
+"""What the user asked of a conversion, and the type that this gives each GGUF-style tensor."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from hybridload.checkpoint.checkpoint import Checkpoint
+from hybridload.checkpoint.weight import Weight
+from hybridload.conversion import recipes
+from hybridload.conversion.importance import read_importance
+from hybridload.conversion.quantizers import NEED_IMPORTANCE, require_quantizer
+from hybridload.conversion.tensors import Output, is_copyable
+from hybridload.errors import OptionError
+from hybridload.formats.stored import Floats
+from hybridload.formats.types import FLOATS, TYPES, TensorType
+from hybridload.generation.sampling import check_number
+from hybridload.schema.table import Entry
+from hybridload.sizes import parse_size
+from hybridload.sources.resolve import PathLike
+
+FORMATS = ("gguf", "safetensors", "ktransformers")
+
+
+@dataclass(frozen=True)
+class ConvertOptions:
+    type: str | None = None
+    experts_type: str | None = None
+    format: str | None = None
+    imatrix: PathLike | None = None
+    split_size: int | str | None = None
+    pre_tokenizer: str | None = None
+    threads: int | None = None
+    force: bool = False
+
+    def __post_init__(self) -> None:
+        if self.format not in (None, *FORMATS):
+            raise OptionError(f"format={self.format!r} should be one of: {', '.join(FORMATS)}.", option="format")
+        if self.threads is not None:
+            check_number("threads", self.threads, 1, 1024, whole=True)
+        _ = self.recipe, self.experts_recipe, self.shard_bytes  # a mistake in these should show before any download
+
+    @cached_property
+    def recipe(self) -> recipes.Recipe | None:
+        return None if self.type is None else recipes.recipe_named(self.type, "type")
+
+    @cached_property
+    def experts_recipe(self) -> recipes.Recipe | None:
+        return self.recipe if self.experts_type is None else recipes.experts_recipe(self.experts_type)
+
+    @cached_property
+    def shard_bytes(self) -> int | None:
+        return None if self.split_size is None else parse_size(self.split_size, "split_size")
+
+    @cached_property
+    def importance(self) -> dict[str, Floats]:
+        return {} if self.imatrix is None else read_importance(Path(self.imatrix).expanduser())
+
+
+def kept_type(weight: Weight) -> TensorType:
+    """The weight's own type if its bytes can be copied; else a float type that loses next to nothing."""
+    own = TYPES.get(weight.type)
+    if own and own.ggml_id is not None and own.runnable and own.name != "F8_E4M3":
+        if own.name in FLOATS or all(is_copyable(view, own) for view in weight._views()):
+            return own
+    return TYPES["F32" if weight.type == "F64" else "BF16"]
+
+
+def _importance_for(options: ConvertOptions, name: str, weight: Weight, target: TensorType) -> Floats | None:
+    values = options.importance.get(name)
+    if values is not None and len(values) not in (weight.shape[-1], math.prod(weight.shape[:-2]) * weight.shape[-1]):
+        raise OptionError(f"{options.imatrix} does not fit {name}, so it was made for another model.", option="imatrix")
+    if values is None and target.name in NEED_IMPORTANCE:
+        lack = f"{options.imatrix} has nothing for it" if options.imatrix else "pass one with `imatrix` (--imatrix)"
+        raise OptionError(f"{name} can become {target.name} only with an importance matrix: {lack}.", option="imatrix")
+    return values
+
+
+def gguf_output(checkpoint: Checkpoint, entry: Entry, options: ConvertOptions) -> Output:
+    weight, part, parts = checkpoint[entry.name], entry.parts[0], checkpoint._parts
+    recipe = options.experts_recipe if part.is_expert else options.recipe
+    if not recipes.is_quantizable(entry.name, part.columns):
+        return Output(entry.name, weight, TYPES["F32"])
+    if not recipe:
+        return Output(entry.name, weight, kept_type(weight))
+    output = Output(entry.name, weight, recipes.type_for(recipe, entry.name, weight.shape[-1], parts.spec, parts.tied))
+    if output.is_copy:
+        return output
+    require_quantizer(output.type)
+    return Output(entry.name, weight, output.type, _importance_for(options, entry.name, weight, output.type))

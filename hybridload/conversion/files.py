@@ -1,0 +1,92 @@
+"""The files of a conversion: a header, then tensors."""
+
+import json
+import struct
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from hybridload.conversion.tensors import Output
+
+_GGUF_ALIGNMENT = 32
+_VALUE_TYPES = {bool: gguf.GGUFValueType.BOOL, int: gguf.GGUFValueType.UINT32, float: gguf.GGUFValueType.FLOAT32, str: gguf.GGUFValueType.STRING}
+# llama.cpp insists on these keys' own types.
+_SPECIAL_TYPES = {
+    "split.no": gguf.GGUFValueType.UINT16,
+    "split.count": gguf.GGUFValueType.UINT16,
+    "split.tensors.count": gguf.GGUFValueType.INT32,
+    "general.sampling.top_k": gguf.GGUFValueType.INT32,
+    "general.sampling.penalty_last_n": gguf.GGUFValueType.INT32,
+    "general.sampling.mirostat": gguf.GGUFValueType.INT32,
+}
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    header: bytes
+    tensors: Sequence[Output] = ()
+    alignment: int = 1  # the header and each tensor are padded to a multiple of this
+
+    def padding(self, size: int) -> int:
+        return -size % self.alignment
+
+    @property
+    def size(self) -> int:
+        return sum(size + self.padding(size) for size in (len(self.header), *(tensor.size for tensor in self.tensors)))
+
+
+def shards(tensors: Sequence[Output], most_bytes: int | None) -> list[list[Output]]:
+    groups: list[list[Output]] = [[]]
+    size = 0
+    for tensor in tensors:
+        if most_bytes and groups[-1] and size + tensor.size > most_bytes:
+            groups.append([])
+            size = 0
+        groups[-1].append(tensor)
+        size += tensor.size
+    return groups
+
+
+def json_file(name: str, document: Mapping[str, Any]) -> File:
+    return File(name, (json.dumps(document, indent=2, default=str) + "\n").encode())
+
+
+def gguf_file(name: str, architecture: str, metadata: Mapping[str, Any], tensors: Sequence[Output]) -> File:
+    """The `gguf` package writes the header. It would want each tensor whole, so the data is ours to write."""
+    with tempfile.TemporaryDirectory() as folder:
+        writer = gguf.GGUFWriter(Path(folder, "header"), architecture)
+        for key, value in metadata.items():
+            if isinstance(value, list):
+                if value:
+                    element = gguf.GGUFValueType.INT32 if type(value[0]) is int else _VALUE_TYPES[type(value[0])]
+                    writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY, element)
+            else:
+                signed = gguf.GGUFValueType.INT32 if type(value) is int and value < 0 else None
+                writer.add_key_value(key, value, _SPECIAL_TYPES.get(key) or signed or _VALUE_TYPES[type(value)])
+        for tensor in tensors:
+            type_id: Any = tensor.type.ggml_id
+            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.size, raw_dtype=type_id)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        writer.close()
+        return File(name, Path(folder, "header").read_bytes(), tensors, _GGUF_ALIGNMENT)
+
+
+def safetensors_file(name: str, tensors: Sequence[Output]) -> File:
+    """The `safetensors` package cannot write a tensor in pieces. As there, the widest types go first, to stay aligned."""
+    tensors = sorted(tensors, key=lambda tensor: -1 if tensor.flat else -tensor.type.block_bytes)
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for tensor in tensors:
+        dtype, shape = ("U8", [tensor.size]) if tensor.flat else (tensor.type.name, list(tensor.shape))
+        entries[tensor.name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, (end := end + tensor.size)]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return File(name, struct.pack("<Q", len(text)) + text, tensors)

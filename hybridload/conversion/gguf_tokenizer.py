@@ -1,0 +1,136 @@
+"""Describes a tokenizer in GGUF's keys."""
+
+import json
+import logging
+import random
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hybridload.errors import OptionError, UnsupportedError, listed
+from hybridload.text.loading import END_IDS_KEY, NAMED_TOKEN_KEYS, SAMPLING_KEYS, TEMPLATE_KEY, sentencepiece_vocabulary
+from hybridload.text.split_rules import RULE_NAMED, RULES
+from hybridload.text.tokenizer import Tokenizer
+from hybridload.text.vocabulary import SPACE, Kind
+
+log = logging.getLogger(__name__)
+
+# Something of every class that some rule treats in a way of its own.
+_INGREDIENTS = (
+    *("word", "Word", "WORD", "camelCase", "'s", "'LL", "é", "e\u0301", "Ёж", "नमस्ते", "中文", "かな", "한글", "ᲐᲑ", "ა"),
+    *("1", "23", "4567", "٣", "½", ".", ",!", "$", "+=", "/", "_", "（", "。", "😀", " ", " ", "  ", "\t", "\n", "\r\n", "\u00a0"),
+)
+
+
+def _probes() -> list[str]:
+    generator = random.Random(0)
+    return ["".join(generator.choices(_INGREDIENTS, k=12)) for _ in range(400)]
+
+
+def split_rule_of(tokenizer: Tokenizer, whole_words_first: bool) -> str:
+    """The known rule that cuts text as this tokenizer does. Its vocabulary plays no part."""
+    own = tokenizer._pipeline.pre_tokenizer
+
+    def cuts_alike(other: Any) -> bool:
+        return own is not None and all(own.pre_tokenize_str(text) == other.pre_tokenize_str(text) for text in _probes())
+
+    alike = [rule for rule in RULES if cuts_alike(rule.pre_tokenizer())]
+    if not alike:
+        raise UnsupportedError(
+            f"The tokenizer of {tokenizer._settings.origin} splits text by a rule that hybridload does not know. If "
+            f"llama.cpp does, name it with `pre_tokenizer` (--pre-tokenizer). The known ones are: {listed(RULE_NAMED, 30)}.",
+            path=tokenizer._settings.origin,
+        )
+    adds_bos = bool(tokenizer._settings.before)
+    return max(alike, key=lambda rule: (rule.whole_words_first == whole_words_first, rule.adds_bos == adds_bos)).names[0]
+
+
+def _tokens(tokenizer: Tokenizer, rows: int, sentencepiece: bool) -> tuple[list[str], list[int]]:
+    beyond = [index for index in range(rows, tokenizer._size) if tokenizer._pipeline.id_to_token(index) is not None]
+    names = listed(repr(tokenizer._pipeline.id_to_token(index)) for index in beyond)
+    if set(beyond) - tokenizer._control_ids or set(beyond) & tokenizer._end_ids:
+        raise UnsupportedError(
+            f"The tokenizer of {tokenizer._settings.origin} has tokens for which the embedding's {rows:,} rows have no "
+            f"room: {names}. Resize the embedding, or remove those tokens.",
+            tokens=beyond,
+        )
+    if beyond:
+        log.warning("These control tokens have no row in the embedding, and are left out: %s.", names)
+    tokens, kinds, unknown = [], [], tokenizer._settings.named.get("unk_token")
+    for index in range(rows):
+        token = tokenizer._pipeline.id_to_token(index)
+        if token is None:
+            token, kind = f"[PAD{index}]", Kind.UNUSED
+        elif index in tokenizer._added:
+            control = Kind.UNKNOWN if sentencepiece and token == unknown else Kind.CONTROL
+            token, kind = tokenizer._added[index].content, control if index in tokenizer._control_ids else Kind.USER_DEFINED
+        else:
+            kind = Kind.BYTE if sentencepiece and len(token) == 6 and token.startswith("<0x") else Kind.NORMAL
+        tokens.append(token)
+        kinds.append(int(kind))
+    return tokens, kinds
+
+
+def _scores(tokenizer: Tokenizer, tokens: list[str], merges: list[list[str]]) -> list[float]:
+    """The original's, or else scores that merge in the same order."""
+    if (path := Path(tokenizer._settings.origin, "tokenizer.model")).exists():
+        original = sentencepiece_vocabulary(path)
+        by_token = dict(zip(original.tokens, original.scores))
+    else:
+        by_token = {left + right: -float(rank) for rank, (left, right) in reversed(list(enumerate(merges)))}
+    return [by_token.get(token, -1e9) for token in tokens]
+
+
+def _vocabulary_keys(tokenizer: Tokenizer, rows: int, pre_tokenizer: str | None) -> dict[str, Any]:
+    document = json.loads(tokenizer._pipeline.to_str())
+    model, sentencepiece = document["model"], not tokenizer._is_byte_level
+    if model["type"] != "BPE" or (sentencepiece and not model.get("byte_fallback")):
+        raise UnsupportedError(f"The tokenizer of {tokenizer._settings.origin} is neither byte-level nor SentencePiece BPE.")
+    tokens, kinds = _tokens(tokenizer, rows, sentencepiece)
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    if sentencepiece:
+        if pre_tokenizer:
+            raise OptionError("`pre_tokenizer` is for byte-level tokenizers, and this one is SentencePiece.", option="pre_tokenizer")
+        prefixed = tokenizer._pipeline.encode("a", add_special_tokens=False).tokens[0].startswith(SPACE)
+        keys = {"model": "llama", "pre": "default", "scores": _scores(tokenizer, tokens, merges), "add_space_prefix": prefixed}
+    else:
+        normalizer = tokenizer._pipeline.normalizer
+        keys = {
+            "model": "gpt2",
+            "pre": pre_tokenizer or split_rule_of(tokenizer, bool(model.get("ignore_merges"))),
+            "merges": [" ".join(merge) for merge in merges],
+            "normalizer.nfc": normalizer is not None and normalizer.normalize_str("e\u0301") == "é",
+        }
+    return keys | {"tokens": tokens, "token_type": kinds}
+
+
+def tokenizer_keys(tokenizer: Tokenizer, rows: int, end_ids: frozenset[int], pre_tokenizer: str | None) -> dict[str, Any]:
+    settings = tokenizer._settings
+    keys = _vocabulary_keys(tokenizer, rows, pre_tokenizer)
+    keys |= {"add_bos_token": bool(settings.before), "add_eos_token": bool(settings.after)}
+    for name, key in NAMED_TOKEN_KEYS.items():
+        if (index := tokenizer._pipeline.token_to_id(settings.named.get(name, ""))) is not None and index < rows:
+            keys[f"{key}_token_id"] = index
+    if settings.before:
+        keys["bos_token_id"] = settings.before[0]
+    further_ends = [each for each in dict.fromkeys([*settings.end_ids, *sorted(end_ids)]) if each < rows]
+    if further_ends:
+        keys.setdefault("eos_token_id", further_ends[0])
+    keys |= zip(("eot_token_id", "eom_token_id"), (each for each in further_ends if each != keys["eos_token_id"]))
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {END_IDS_KEY: further_ends}
+    metadata |= {TEMPLATE_KEY + ("" if name == "default" else f".{name}"): text for name, text in settings.templates.items()}
+    metadata["tokenizer.chat_templates"] = [name for name in settings.templates if name != "default"]
+    sampling = settings.sampling if settings.sampling.get("do_sample") else {}
+    sampling = {"temperature": 1.0, **sampling} if sampling else {k: v for k, v in settings.sampling.items() if k == "repetition_penalty"}
+    for name, key in SAMPLING_KEYS.items():
+        if name in sampling:
+            metadata[f"general.sampling.{key}"] = int(sampling[name]) if name == "top_k" else float(sampling[name])
+    return metadata
+
+
+def copied_keys(metadata: Mapping[str, Any], rows: int, pre_tokenizer: str | None) -> dict[str, Any]:
+    """A GGUF's own tokenizer, whatever its kind; empty if it does not have one token for each row."""
+    keys = {key: metadata[key] for key in metadata if key.startswith(("tokenizer.", "general.sampling.", END_IDS_KEY))}
+    if len(keys.get("tokenizer.ggml.tokens", ())) != rows:
+        return {}
+    return keys | {"tokenizer.ggml.pre": pre_tokenizer} if pre_tokenizer else keys

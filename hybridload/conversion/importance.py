@@ -1,0 +1,49 @@
+"""Reads the importance matrices that llama-imatrix writes: how much each column of a matrix is used."""
+
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from hybridload.errors import FormatError, SourceNotFoundError
+from hybridload.formats.gguf_header import MAGIC
+from hybridload.formats.headers import read_header
+from hybridload.formats.stored import Floats, MappedFile
+
+_SUMS, _COUNTS = ".in_sum2", ".counts"
+
+
+def _from_gguf(path: Path) -> dict[str, Floats]:
+    tensors, means = read_header(path).tensors, {}
+    for name in (name.removesuffix(_SUMS) for name in tensors if name.endswith(_SUMS)):
+        counts = tensors[name + _COUNTS].values().reshape(-1, 1)
+        sums = tensors[name + _SUMS].values().reshape(len(counts), -1)
+        means[name] = np.where(counts > 0, sums / np.maximum(counts, 1), 1).astype(np.float32).ravel()  # 1 for an unused expert
+    return means
+
+
+def _from_old_format(data: memoryview) -> dict[str, Floats]:
+    """i32 entries, then for each: i32 length and name, i32 calls, i32 count and that many f32."""
+    means, position = {}, 4
+    for _ in range(struct.unpack_from("<I", data)[0]):
+        (length,) = struct.unpack_from("<I", data, position)
+        name, calls, count = struct.unpack_from(f"<{length}sII", data, position + 4)
+        means[name.decode()] = np.frombuffer(data, "<f4", count, position + 12 + length) / np.float32(max(calls, 1))
+        position += 12 + length + 4 * count
+    return means
+
+
+def read_importance(path: Path) -> dict[str, Floats]:
+    """By GGUF name, a flat array: one value for each column, of each expert in turn."""
+    if not path.is_file():
+        raise SourceNotFoundError(f"{path} does not exist. Check the path of the importance matrix.", path=path)
+    try:
+        data = memoryview(MappedFile(path).mapping)
+        means = _from_gguf(path) if data[:4] == MAGIC else _from_old_format(data)
+    except FormatError:
+        raise
+    except (KeyError, ValueError, struct.error):
+        means = {}
+    if not means or not all(np.isfinite(values).all() and (values >= 0).all() for values in means.values()):
+        raise FormatError.at(path, "is not a sound importance matrix. Make one with llama.cpp's llama-imatrix.")
+    return means

@@ -1,0 +1,71 @@
+"""`quant=`: quantizes a model's float matrices while it loads, as `convert` would."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from hybridload import system
+from hybridload.checkpoint.parts import Parts
+from hybridload.checkpoint.weight import Weight
+from hybridload.conversion.quantizers import NEED_IMPORTANCE, require_quantizer
+from hybridload.conversion.recipes import is_quantizable, recipe_named, type_for
+from hybridload.conversion.tensors import Output, encoded
+from hybridload.errors import BudgetError, OptionError
+from hybridload.formats.stored import LoadedBytes, MappedFile, StoredTensor
+from hybridload.options import LoadOptions
+from hybridload.progress import Progress
+from hybridload.schema.tensors import EMBEDDING, HEAD
+from hybridload.sizes import format_size, parse_size
+from hybridload.views import View
+
+
+def _outputs(parts: Parts, quant: str) -> dict[tuple[str, int], Output]:
+    recipe, outputs = recipe_named(quant, "quant"), {}
+    for part in parts:
+        # The kernels need attn_k_b transposed, which only floats can be.
+        if not is_quantizable(part.name, part.columns) or part.name.endswith("attn_k_b.weight") or (parts.tied and part.name == HEAD):
+            continue
+        target = type_for(recipe, part.name, part.columns, parts.spec, parts.tied)
+        if target.name in NEED_IMPORTANCE:
+            raise OptionError(f"quant={quant!r} needs an importance matrix. Use `hybridload convert --imatrix`.", option="quant")
+        for item, view in enumerate(parts.views(part.name)):
+            if view.type != target and all(tensor.type.block_values == 1 for tensor in view.tensors()):
+                require_quantizer(target)
+                outputs[part.name, item] = Output(part.name, Weight._of_view(part.name, view), target)
+    return outputs
+
+
+def _forget(view: View) -> None:
+    """The floats are not needed again, so they should not count as ours."""
+    for tensor in view.tensors():
+        if isinstance(tensor.storage, MappedFile):
+            tensor.storage.advise("DONTNEED", tensor.offset, tensor.size)
+
+
+def quantized(parts: Parts, options: LoadOptions) -> Parts:
+    outputs = _outputs(parts, str(options.quant))
+    total = sum(output.size for output in outputs.values())
+    budget = system.available_memory() if options.ram is None else parse_size(options.ram, "ram")
+    if total > budget:
+        raise BudgetError(
+            f"quant={options.quant!r} would keep {format_size(total)} in memory, and there is {format_size(budget)}. "
+            "Write it to disk with `hybridload convert`; a file's experts can be streamed.",
+            needed=total,
+            budget=budget,
+        )
+    memory, done, previous = system.reserve(total), 0, None
+    with Progress("Quantizing", total, "bytes") as progress:
+        for output, piece in encoded(outputs.values(), options.threads or system.default_threads()):
+            memory[done : (done := done + len(piece))] = piece
+            if previous and previous is not output:
+                _forget(previous.weight._view_of(0))
+            previous = output
+            progress.update(done)
+    starts = np.cumsum([0, *(output.size for output in outputs.values())]).tolist()
+    replaced = {
+        key: View.of(StoredTensor(key[0], LoadedBytes(memory, output.weight.files[0]), start, output.shape, output.type))
+        for (key, output), start in zip(outputs.items(), starts)
+    }
+    if parts.tied and (EMBEDDING, 0) in replaced:
+        replaced[HEAD, 0] = replaced[EMBEDDING, 0]
+    return replace(parts, replaced=replaced)

@@ -1,0 +1,139 @@
+"""One conversion: planned and checked in full before anything is written."""
+
+import contextlib
+import errno
+import logging
+import re
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from hybridload import system
+from hybridload.checkpoint.checkpoint import Checkpoint, open_whole
+from hybridload.checkpoint.survey import SourceOptions
+from hybridload.conversion.choices import ConvertOptions
+from hybridload.conversion.files import File
+from hybridload.conversion.staging import Staging
+from hybridload.conversion.tensors import encoded
+from hybridload.conversion.to_gguf import gguf_files
+from hybridload.conversion.to_safetensors import TOKENIZER_FILES, ktransformers_files, safetensors_files
+from hybridload.errors import OptionError, UnsupportedError, WriteError, listed
+from hybridload.progress import Progress
+from hybridload.sizes import format_size
+from hybridload.sources import filesets
+from hybridload.sources.resolve import PathLike
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Job:
+    checkpoint: Checkpoint
+    destination: Path
+    is_gguf: bool
+    files: list[File]
+    options: ConvertOptions
+
+    @property
+    def folder(self) -> Path:
+        return self.destination.parent if self.is_gguf else self.destination
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    def __str__(self) -> str:
+        tensors = [tensor for file in self.files for tensor in file.tensors]
+        sizes, counts = Counter[str](), Counter(tensor.type.name for tensor in tensors)
+        for tensor in tensors:
+            sizes[tensor.type.name] += tensor.size
+        lines = [f"{format_size(file.size):>10}  {self.folder / file.name}" for file in self.files]
+        lines += [f"{format_size(size):>10}  in {counts[name]:,} {name} tensors" for name, size in sizes.most_common()]
+        copied = sum(tensor.is_copy for tensor in tensors)
+        return "\n".join([*lines, f"{format_size(self.size):>10}  in all ({self.size:,} bytes); {copied:,} of {len(tensors):,} tensors are copied"])
+
+    def _outdated(self) -> list[Path]:
+        """The files of an earlier model at this destination. Anything else there is left alone."""
+        if not self.folder.is_dir():
+            return []
+        if self.is_gguf:
+            pattern = re.compile(re.escape(self.destination.stem) + r"(-\d{5}-of-\d{5})?" + re.escape(self.destination.suffix))
+            return sorted(path for path in self.folder.iterdir() if pattern.fullmatch(path.name))
+        ours = {file.name for file in self.files} | set(TOKENIZER_FILES)
+        weights = [path for path in self.folder.iterdir() if filesets.format_of(path.name.removesuffix(filesets.INDEX_ENDING)) == "safetensors"]
+        return sorted({*weights, *(self.folder / name for name in ours if (self.folder / name).exists())})
+
+    def check(self) -> None:
+        assembly, outdated = self.checkpoint._assembly, self._outdated()
+        if any(path.is_dir() for path in outdated) or (self.folder.exists() and not self.folder.is_dir()):
+            raise OptionError(f"{self.destination} is in the way: it is not the kind of thing to be written. Choose another name.", option="destination")
+        read = [header.file.path for source in assembly.sources for header in source.headers]
+        read += [Path(self.options.imatrix).expanduser()] if self.options.imatrix else []
+        read += [place / "config.json" if place.is_dir() else place for place in assembly.text_from if isinstance(place, Path)]
+        for path in outdated:
+            if path.exists() and any(each.exists() and path.samefile(each) for each in read):
+                raise OptionError(f"{path} is a source of this conversion, and is never overwritten. Choose another destination.", option="destination")
+        if outdated and not self.options.force:
+            raise WriteError(f"{listed(outdated, 3)} already exists. To replace it, pass force=True (--force).", path=outdated[0])
+
+    def check_space(self) -> None:
+        existing = next(each for each in (self.folder, *self.folder.absolute().parents) if each.exists())
+        if (free := shutil.disk_usage(existing).free) < self.size:
+            raise WriteError(
+                f"{self.destination} needs {format_size(self.size)}, and its disk has {format_size(free)} free. "
+                "Make room, or choose another disk or a smaller type.",
+                path=self.destination,
+                needed=self.size,
+            )
+
+    def _write(self, staging: Staging, file: File, advance: Callable[[int], None]) -> None:
+        with staging.create(file.name) as stream:
+            stream.write(file.header + bytes(file.padding(len(file.header))))
+            written = flushed = 0
+            for tensor, piece in encoded(file.tensors, self.options.threads or system.default_threads()):
+                stream.write(piece.data)
+                advance(len(piece))
+                if (written := written + len(piece)) == tensor.size:
+                    stream.write(bytes(file.padding(written)))
+                    written = 0
+                flushed = system.start_writeback(stream, flushed)
+
+    def run(self) -> list[Path]:
+        try:
+            with Staging(self.folder, self.destination.name if self.is_gguf else "conversion") as staging:
+                self.check()
+                self.check_space()
+                with Progress("Writing", self.size, "bytes") as progress:
+                    for file in self.files:
+                        self._write(staging, file, progress.advance)
+                staging.commit(self._outdated())
+        except WriteError:
+            raise
+        except OSError as error:
+            remedy = "Make room and run it again" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Check the destination"
+            raise WriteError(f"{self.destination} could not be written: {error.strerror}. {remedy}.", path=self.destination) from error
+        return [self.folder / file.name for file in self.files]
+
+
+@contextlib.contextmanager
+def prepare(source: PathLike, destination: PathLike, options: ConvertOptions, sources: SourceOptions) -> Iterator[Job]:
+    path = Path(destination).expanduser()
+    is_gguf = path.suffix.lower() == ".gguf"
+    if options.format and is_gguf != (options.format == "gguf"):
+        raise OptionError(f"format={options.format!r} does not go with {path}: a GGUF's name ends in .gguf, and no other does.", option="format")
+    with open_whole(source, sources, precise=True) as checkpoint:
+        if checkpoint._parts.spec.eagle:
+            raise UnsupportedError(f"{source} is an Eagle3 head. It runs as it is, and is not converted.", path=source)
+        if is_gguf:
+            files = gguf_files(checkpoint, path, options)
+        else:
+            files = (ktransformers_files if options.format == "ktransformers" else safetensors_files)(checkpoint, options)
+        if twice := [tensor.name for file in files for tensor in file.tensors if tensor.requantizes]:
+            log.warning(
+                "%d tensors, such as %s, are already quantized, and lose more by being quantized again. "
+                "Start from the original weights if you can.",
+                *(len(twice), twice[0]),
+            )
+        yield Job(checkpoint, path, is_gguf, files, options)

@@ -1,0 +1,89 @@
+"""Lays a checkpoint out as GGUF files that llama.cpp runs."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hybridload.checkpoint import identity
+from hybridload.checkpoint.checkpoint import Checkpoint
+from hybridload.checkpoint.source import Source
+from hybridload.conversion.choices import ConvertOptions, gguf_output
+from hybridload.conversion.differences import spec_differences
+from hybridload.conversion.files import File, gguf_file, shards
+from hybridload.conversion.gguf_tokenizer import copied_keys, tokenizer_keys
+from hybridload.conversion.recipes import RECIPES
+from hybridload.conversion.tensors import Output, constant
+from hybridload.errors import UnsupportedError
+from hybridload.formats.stored import StoredTensor
+from hybridload.schema.family import Family, GgufFields
+from hybridload.schema.metadata import gguf_from_config
+from hybridload.schema.tensors import EMBEDDING, HEAD
+
+_QUANTIZATION_VERSION = 2
+_DESCRIPTIVE = ("general.name", "general.basename", "general.finetune", "general.license", "general.base_model", "general.size_label")
+
+
+def _check_faithful(checkpoint: Checkpoint, family: Family, keys: Mapping[str, Any], outputs: list[Output]) -> None:
+    """Reads the new metadata back. What GGUF has no key for must not be lost in silence."""
+    sample = next(outputs[0].weight._view_of(0).tensors())
+    tensors = {each.name: each.weight._whole if each.name.startswith("rope_") else None for each in outputs}
+    described = {each.name: tensors[each.name] or StoredTensor(each.name, sample.storage, 0, each.shape, each.type) for each in outputs}
+    reread = identity.from_metadata(GgufFields(keys, "The GGUF", described), family.architecture)
+    lost = spec_differences(checkpoint._parts.spec, reread.spec) if reread.spec else reread.problems
+    if lost:
+        raise UnsupportedError(
+            f"A {family.architecture} GGUF cannot describe {checkpoint._assembly.name}, and would compute something "
+            f"else: {'; '.join(lost[:4])}. Keep it as safetensors; `quant` quantizes those while loading.",
+            differences=lost,
+        )
+
+
+def _text_keys(checkpoint: Checkpoint, options: ConvertOptions) -> dict[str, Any]:
+    first, rows = checkpoint._assembly.text_from[0], checkpoint._parts.spec.vocabulary
+    if isinstance(first, Source) and (keys := copied_keys(first.metadata, rows, options.pre_tokenizer)):
+        return keys
+    return tokenizer_keys(checkpoint.tokenizer, rows, checkpoint._end_ids, options.pre_tokenizer)
+
+
+def _file_type(options: ConvertOptions, source: Source, outputs: list[Output]) -> int:
+    if recipe := options.experts_recipe if any("_exps" in each.name for each in outputs) else options.recipe:
+        return recipe.file_type
+    if isinstance(known := source.metadata.get("general.file_type"), int):
+        return known
+    largest = max(outputs, key=lambda each: each.size * each.name.startswith("blk.")).type.name
+    return next((recipe.file_type for recipe in RECIPES.values() if largest in (recipe.base, recipe.experts)), 0)
+
+
+def gguf_files(checkpoint: Checkpoint, destination: Path, options: ConvertOptions) -> list[File]:
+    assembly, parts = checkpoint._assembly, checkpoint._parts
+    family, source = assembly.identity.family, assembly.sources[0]
+    assert family is not None
+    keys, rope_tensors = gguf_from_config(family, assembly.identity.config(), parts.spec)
+    entries = checkpoint._entries("gguf")
+    if parts.tied and family.head_required_in_gguf:
+        entries.append(parts.table.usual("gguf", HEAD))
+    outputs = [constant(name, values, "F32", checkpoint[EMBEDDING]) for name, values in rope_tensors.items()]
+    outputs += [gguf_output(checkpoint, entry, options) for entry in entries]
+    _check_faithful(checkpoint, family, keys, outputs)
+
+    metadata = {
+        "general.type": "model",
+        "general.name": Path(assembly.name).name,
+        **{key: source.metadata[key] for key in source.metadata if key.startswith(_DESCRIPTIVE)},
+        "general.file_type": _file_type(options, source, outputs),
+        "general.quantization_version": _QUANTIZATION_VERSION,
+        **{f"{family.architecture}.{key}": value for key, value in keys.items()},
+        **_text_keys(checkpoint, options),
+    }
+    groups = shards(outputs, options.shard_bytes)
+    if len(groups) == 1:
+        return [gguf_file(destination.name, family.architecture, metadata, outputs)]
+    return [
+        gguf_file(
+            f"{destination.stem}-{number + 1:05}-of-{len(groups):05}{destination.suffix}",
+            family.architecture,
+            (metadata if number == 0 else {}) | {"split.no": number, "split.count": len(groups), "split.tensors.count": len(outputs)},
+            group,
+        )
+        for number, group in enumerate(groups)
+    ]

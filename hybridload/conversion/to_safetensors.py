@@ -1,0 +1,140 @@
+"""Lays a checkpoint out as a folder: for transformers, or in ktransformers' merged layout."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hybridload.checkpoint.checkpoint import Checkpoint
+from hybridload.checkpoint.mapping import LAYER
+from hybridload.checkpoint.weight import Weight
+from hybridload.conversion.choices import ConvertOptions, gguf_output
+from hybridload.conversion.files import File, json_file, safetensors_file, shards
+from hybridload.conversion.quantizers import quantize
+from hybridload.conversion.recipes import is_quantizable
+from hybridload.conversion.tensors import Output, constant
+from hybridload.errors import OptionError, UnsupportedError
+from hybridload.formats.stored import LoadedBytes, StoredTensor
+from hybridload.formats.text_files import read_bytes
+from hybridload.formats.types import FLOATS, TYPES, TensorType
+from hybridload.schema.table import Entry
+from hybridload.schema.tensors import HEAD
+from hybridload.sources.hub import TEXT_FILES
+
+_SHARD_BYTES = 5 * 2**30
+_TORCH_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+TOKENIZER_FILES = (*TEXT_FILES[2:], "tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt")
+
+
+def _float_type(checkpoint: Checkpoint, options: ConvertOptions) -> TensorType:
+    if options.recipe:
+        if options.recipe.base not in FLOATS:
+            raise OptionError(
+                f"Safetensors cannot hold {options.type}. Choose from {', '.join(FLOATS)}, or end the destination in .gguf.", option="type"
+            )
+        return TYPES[options.recipe.base]
+    sizes = Counter[str]()
+    for tensor in (tensor for source in checkpoint._assembly.sources for tensor in source.tensors.values()):
+        sizes[tensor.type.name if tensor.type.name in FLOATS else "BF16"] += math.prod(tensor.shape)
+    return TYPES[sizes.most_common(1)[0][0]]
+
+
+def _holds_exactly(target: TensorType, weight: Weight) -> bool:
+    values = weight.numpy().reshape(1, -1)
+    stored = StoredTensor("", LoadedBytes(quantize(values, target), Path()), 0, values.shape, target)
+    return bool(np.array_equal(stored.values(), values))
+
+
+def _float_output(name: str, entry: Entry, weight: Weight, usual: TensorType, options: ConvertOptions) -> Output:
+    """GGUF widens small tensors to F32. They go back to the model's type if that loses nothing."""
+    part = entry.parts[0]
+    if is_quantizable(part.name, part.columns):
+        return Output(name, weight, TYPES[weight.type] if weight.type in FLOATS and not options.recipe else usual)
+    return Output(name, weight, usual if _holds_exactly(usual, weight) else TYPES["F32"])
+
+
+def _text_files(checkpoint: Checkpoint) -> Iterator[File]:
+    tokenizer = checkpoint.tokenizer
+    settings, origin = tokenizer._settings, Path(tokenizer._settings.origin)
+    if origin.is_dir():
+        paths = [*(origin / name for name in TOKENIZER_FILES), *origin.glob("additional_chat_templates/*.jinja")]
+        yield from (File(str(path.relative_to(origin)), read_bytes(path)) for path in paths if path.exists())
+        if (generation := origin / "generation_config.json").exists():
+            yield File(generation.name, read_bytes(generation))
+            return
+    else:
+        fields = {**tokenizer._transformers_settings(), "tokenizer_class": "PreTrainedTokenizerFast"}
+        del fields["padding_side"], fields["chat_template"]
+        if settings.templates.keys() - {"default"}:
+            fields["chat_template"] = [{"name": name, "template": text} for name, text in settings.templates.items()]
+        elif settings.templates:
+            yield File("chat_template.jinja", settings.templates["default"].encode())
+        yield File("tokenizer.json", tokenizer._standalone().to_str().encode())
+        yield json_file("tokenizer_config.json", fields)
+    yield json_file("generation_config.json", checkpoint._generation_config())
+
+
+def _config_file(checkpoint: Checkpoint, usual: TensorType, *, keep_fp8: bool) -> File:
+    identity, parts = checkpoint._assembly.identity, checkpoint._parts
+    assert identity.family is not None
+    dropped = {"torch_dtype", "transformers_version", "_name_or_path", *(() if keep_fp8 else ("quantization_config",))}
+    config: dict[str, Any] = {name: value for name, value in identity.values.items() if name not in dropped}
+    config |= {"architectures": [identity.family.class_name], "dtype": _TORCH_NAMES[usual.name], "tie_word_embeddings": parts.tied}
+    config["model_type"] = identity.family.model_types[0]
+    if identity.family.name != "minicpm":  # transformers has a class of its own, and the code is not copied
+        config.pop("auto_map", None)
+    return json_file("config.json", config)
+
+
+def safetensors_files(checkpoint: Checkpoint, options: ConvertOptions) -> list[File]:
+    if options.experts_type or options.imatrix or options.pre_tokenizer:
+        raise OptionError("`experts_type`, `imatrix` and `pre_tokenizer` do not apply to plain safetensors.", option="experts_type")
+    usual = _float_type(checkpoint, options)
+    outputs = [_float_output(name, entry, checkpoint[name], usual, options) for entry in checkpoint._entries("hf") for name in entry.names()]
+    groups = shards(outputs, options.shard_bytes or _SHARD_BYTES)
+    files = [safetensors_file(f"model-{number + 1:05}-of-{len(groups):05}.safetensors", group) for number, group in enumerate(groups)]
+    index = {
+        "metadata": {"total_size": sum(output.size for output in outputs)},
+        "weight_map": {output.name: file.name for file in files for output in file.tensors},
+    }
+    return [*files, json_file("model.safetensors.index.json", index), *_text_files(checkpoint), _config_file(checkpoint, usual, keep_fp8=False)]
+
+
+def _merged_outputs(checkpoint: Checkpoint, name: str, entry: Entry, usual: TensorType, options: ConvertOptions) -> Iterator[Output]:
+    """`name` is a GGUF name, and `entry` the Hugging Face layout that it gets."""
+    weight = checkpoint[entry.name]
+    stored = weight._whole
+    if stored and stored.scales and stored.type.name == "F8_E4M3" and not options.recipe:
+        for suffix, tensor in (("", stored), ("_scale_inv", stored.scales.tensor)):
+            bare = StoredTensor(tensor.name, tensor.storage, tensor.offset, tensor.shape, tensor.type)
+            yield Output(name + suffix, Weight._as_stored(name, bare), tensor.type)
+    else:
+        yield _float_output(name, entry, weight, usual, options)
+
+
+def ktransformers_files(checkpoint: Checkpoint, options: ConvertOptions) -> list[File]:
+    """Routed experts as GGUF bytes, everything else as in transformers but under GGUF's names; a file for each layer."""
+    table, usual = checkpoint._parts.table, _float_type(checkpoint, options)
+    if not checkpoint._parts.spec.expert_count or options.split_size:
+        raise OptionError("The ktransformers layout is for models with experts, and has a file for each layer.", option="format")
+    outputs: list[Output] = []
+    for entry in [*checkpoint._entries("gguf"), *([table.usual("gguf", HEAD)] if checkpoint._parts.tied else [])]:
+        part = entry.parts[0]
+        if part.is_expert and part.columns:
+            packed = gguf_output(checkpoint, entry, options)
+            outputs.append(Output(packed.name, packed.weight, packed.type, packed.importance, flat=True))
+            outputs.append(constant(entry.name.replace(".weight", ".ggml_type"), np.array(packed.type.ggml_id, np.int64), "I64", packed.weight))
+        elif not entry.name.endswith("attn_v_b.weight"):
+            layout = table.usual("hf", part.name)
+            if layout.parts != entry.parts and not entry.name.endswith("attn_k_b.weight"):
+                raise UnsupportedError(f"The ktransformers layout has no name for {layout.name}.", name=layout.name)
+            outputs += _merged_outputs(checkpoint, entry.name.replace("attn_k_b", "attn_kv_b"), layout, usual, options)
+    by_layer = defaultdict(list)
+    for output in outputs:
+        by_layer[int(match[1]) + 1 if (match := LAYER.match(output.name)) else 0].append(output)
+    files = [safetensors_file(f"model-{number:05}-of-{len(by_layer) - 1:05}.safetensors", by_layer[number]) for number in sorted(by_layer)]
+    keep_fp8 = any(output.type.name == "F8_E4M3" for output in outputs)
+    return [*files, *_text_files(checkpoint), _config_file(checkpoint, usual, keep_fp8=keep_fp8)]

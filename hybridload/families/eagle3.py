@@ -1,0 +1,87 @@
+"""Eagle3 draft heads: one Llama layer over a token's embedding and three of the target's hidden states."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from hybridload.families.llama import DEFAULTS, LLAMA
+from hybridload.schema.blocks import Attention, Eagle, FeedForward, Spec
+from hybridload.schema.config import Config
+from hybridload.schema.family import Family, Fields, GgufFields
+from hybridload.schema.table import UNCHANGED, Table, Transform
+from hybridload.schema.tensors import EMBEDDING, HEAD, Naming, rotary_pairs
+
+_TAPS = "eagle_aux_hidden_state_layer_ids"
+_KEYS = {
+    "target_hidden_size": ("target_hidden_size", int),
+    "norm_before_residual": ("norm_before_residual", bool),
+    "norm_before_fc": ("norm_before_fc", bool),
+}
+
+
+def _describe(config: Config) -> Spec:
+    spec = LLAMA.describe(config)
+    tapped = config.items(_TAPS, int) or config.section(config.block("eagle_config")).items(_TAPS, int)
+    config.require(len(spec.layers) == 1, f"has {len(spec.layers)} layers, where an Eagle3 head has one")
+    config.require(len(tapped) in (0, 3), f"taps {len(tapped)} layers, where an Eagle3 head taps three")
+    eagle = Eagle(
+        target_hidden=config.integer("target_hidden_size", spec.hidden),
+        vocabulary=config.integer("draft_vocab_size", spec.vocabulary),
+        tapped=tuple(tapped),
+        norm_before_residual=config.flag("norm_before_residual"),
+        norm_before_fc=config.flag("norm_before_fc"),
+    )
+    return replace(spec, eagle=eagle, tied=False)
+
+
+def _table(spec: Spec, naming: Naming) -> Table:
+    """A head's names have no "model." on disk; the loader adds it as for any bare decoder."""
+    eagle, attention, feed_forward, hidden = spec.eagle, spec.layers[0].mixer, spec.layers[0].feed_forward, spec.hidden
+    assert eagle and isinstance(attention, Attention) and isinstance(feed_forward, FeedForward)
+    table = Table(optional={EMBEDDING, HEAD} | ({"d2t"} if eagle.vocabulary == spec.vocabulary else set()), unused={"t2d"})
+
+    def in_layer(gguf: str, hf: str, rows: int, columns: int = 0, to_gguf: Transform = UNCHANGED) -> None:
+        part = table.row(f"blk.0.{gguf}.weight", f"midlayer.{hf}.weight", rows, columns, to_gguf=to_gguf)
+        table.store("hf", f"model.layers.0.{hf}.weight", [part], usual=False)
+
+    table.row(EMBEDDING, "model.embed_tokens.weight", spec.vocabulary, hidden)
+    if eagle.norm_before_fc:
+        table.row("enc.output_norm.weight", "input_norm.weight", 3 * eagle.target_hidden)
+    table.row("fc.weight", "fc.weight", hidden, 3 * eagle.target_hidden)
+    for gguf, hf in (("attn_norm", "input_layernorm"), ("attn_norm_2", "hidden_norm"), ("ffn_norm", "post_attention_layernorm")):
+        in_layer(gguf, hf, hidden)
+    for x, heads in (("q", attention.heads), ("k", attention.kv_heads), ("v", attention.kv_heads)):
+        order = UNCHANGED if x == "v" else rotary_pairs(heads, attention.width)
+        in_layer(f"attn_{x}", f"self_attn.{x}_proj", heads * attention.width, 2 * hidden, order)
+    in_layer("attn_output", "self_attn.o_proj", hidden, attention.heads * attention.width)
+    in_layer("ffn_gate", "mlp.gate_proj", feed_forward.width, hidden)
+    in_layer("ffn_up", "mlp.up_proj", feed_forward.width, hidden)
+    in_layer("ffn_down", "mlp.down_proj", hidden, feed_forward.width)
+    table.row("output_norm.weight", "model.norm.weight", hidden)
+    table.row(HEAD, "lm_head.weight", eagle.vocabulary, hidden)
+    # Both formats call it d2t. The original holds offsets from a draft token's own id, and GGUF the target's ids.
+    own_ids = np.arange(eagle.vocabulary, dtype=np.float32)[:, None]
+    offsets = table.part("d2t", eagle.vocabulary)
+    table.store("hf", "d2t", [offsets])
+    table.store("gguf", "d2t", [offsets], Transform(values=(lambda x: x + own_ids, lambda x: x - own_ids)))
+    return table
+
+
+def _from_gguf(fields: GgufFields) -> Fields:
+    reduced = fields.tensors.get("d2t") or fields.tensors.get(HEAD)
+    size = reduced.shape[0] if reduced and reduced.shape else None
+    return {_TAPS: fields.items("target_layers", int), "draft_vocab_size": size, "tie_word_embeddings": False}
+
+
+EAGLE3 = Family(
+    "eagle3",
+    ("eagle3",),
+    "LlamaForCausalLMEagle3",
+    "eagle3",
+    _describe,
+    DEFAULTS | {"max_position_embeddings": 2048},
+    gguf_keys=_KEYS,
+    from_gguf=_from_gguf,
+    recognizes=lambda config: "draft_vocab_size" in config,
+    table=_table,
+)

@@ -1,0 +1,53 @@
+"""Drafts with an Eagle3 head, which follows its target through every token."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hybridload.backends.backend import Backend, Output
+from hybridload.formats.stored import Floats
+from hybridload.generation.drafts import Draft
+from hybridload.generation.sequence import common_prefix
+from hybridload.planning.footprint import CHUNK
+
+
+class EagleDraft(Draft):
+    """Features wait until a draft is wanted or a chunk is full, so that following costs little while drafting rests."""
+
+    def __init__(self, from_target: Backend, from_itself: Backend, target_ids: Sequence[int], feature_scale: float) -> None:
+        self._from_target, self._from_itself, self._target_ids = from_target, from_itself, target_ids
+        self._state, self._scale = from_target.new_state(), np.float32(feature_scale)
+        self._tokens: list[int] = []  # as last observed
+        self._done = 0  # positions that the head has run on the target's own features
+        self._waiting: list[Floats] = []  # the features of the positions after those
+
+    def reusable(self, tokens: Sequence[int]) -> int:
+        shared = common_prefix(self._tokens, tokens)
+        return min(shared, self._done + len(self._waiting)) if shared > self._done else max(shared - 1, 0)
+
+    def observe(self, tokens: Sequence[int], position: int, features: Floats) -> None:
+        self._tokens, self._done = list(tokens), min(self._done, position)
+        self._waiting[position - self._done :] = list(features * self._scale)
+        # The latest features may be of guesses that are about to be rejected.
+        while position - self._done > CHUNK:
+            self._follow(tokens, CHUNK, 0)
+
+    def _follow(self, tokens: Sequence[int], count: int, wanted: int) -> Output:
+        following = tokens[self._done + 1 : self._done + 1 + count]
+        output = self._from_target.forward(self._state, following, self._done, wanted, np.stack(self._waiting[:count]))
+        self._done, self._waiting = self._done + count, self._waiting[count:]
+        return output
+
+    def propose(self, tokens: Sequence[int], count: int) -> list[int]:
+        self._tokens, position = list(tokens), len(tokens) - 1
+        if not self._done < position <= self._done + len(self._waiting):
+            return []
+        while position - self._done > CHUNK:
+            self._follow(tokens, CHUNK, 0)
+        output, proposal = self._follow(tokens, position - self._done, 1), []
+        self._waiting = []
+        while True:
+            proposal.append(self._target_ids[output.logits[0].argmax()])
+            if len(proposal) == count or output.reported is None:
+                return proposal
+            output = self._from_itself.forward(self._state, proposal[-1:], position + len(proposal) - 1, 1, output.reported[-1:])

@@ -1,0 +1,42 @@
+"""backend="llama.cpp": our resolver, templates and sampling around llama.cpp's forward pass."""
+
+from hybridload import system
+from hybridload.checkpoint.checkpoint import Checkpoint
+from hybridload.checkpoint.survey import survey
+from hybridload.errors import OptionError, UnsupportedError, require_extra
+from hybridload.generation.model import Model
+from hybridload.generation.sequence import SequencePool
+from hybridload.generation.stream import Engine, Runner
+from hybridload.options import LoadOptions
+from hybridload.planning.plan import Plan, Tier
+from hybridload.sources.resolve import PathLike
+
+_NOT_HONOURED = ("experts", "overlay", "overrides", "ram", "vram", "quant", "draft")
+_DEFAULT_CONTEXT = 8192  # llama.cpp commits the whole cache at once
+
+
+def load_with_llama_cpp(path: PathLike, options: LoadOptions, template: str | None) -> Model:
+    if refused := [name for name in _NOT_HONOURED if getattr(options, name) is not None]:
+        raise OptionError(f"backend='llama.cpp' cannot honour {', '.join(refused)}. Leave that out.", option=refused[0])
+    require_extra("llama-cpp", "backend='llama.cpp'", "llama_cpp")
+    from hybridload.backends.llama_cpp import LlamaCppBackend
+
+    assembly = survey(path, options)
+    source = assembly.sources[0]
+    if not source.is_sound:
+        raise assembly.error()
+    if source.format != "gguf" or len(assembly.sources) > 1:
+        raise UnsupportedError(f"llama.cpp reads only a whole GGUF, which {assembly.name} is not. Convert it first.", path=assembly.name)
+    if assembly.problems:  # what our own tables object to is for llama.cpp to judge
+        assembly.unsupported, assembly.problems, assembly.identity.spec = assembly.problems, [], None
+        assembly.table.entries.clear()
+    checkpoint, threads = Checkpoint(assembly), options.threads or system.default_threads()
+    backend = LlamaCppBackend(source.path, options.device, threads, options.context, _DEFAULT_CONTEXT, options.kv_type)
+    try:
+        checkpoint.tokenizer  # noqa: B018
+    except UnsupportedError:
+        checkpoint.tokenizer = backend.tokenizer(source.metadata)
+    weights = Tier(dense=source.files.size)
+    gpu, ram = (weights, Tier()) if backend.on_gpu else (Tier(), weights)
+    plan = Plan("llama.cpp", "cuda" if backend.on_gpu else "cpu", threads, backend.context, options.kv_type, gpu, ram, Tier(), weights.dense)
+    return Model(checkpoint, plan, Engine(Runner(backend, SequencePool(backend, 1)), plan.context), backend.vocabulary, template)

@@ -1,0 +1,97 @@
+"""Checks a checkpoint against a machine, plans it, and starts its back end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from hybridload import _native, system
+from hybridload.backends.backend import Backend
+from hybridload.backends.native.backend import NativeBackend
+from hybridload.backends.native.experts import ExpertStore
+from hybridload.checkpoint.parts import Parts
+from hybridload.decoder.ops import Ops
+from hybridload.errors import BudgetError, UnavailableError
+from hybridload.formats.stored import MappedFile
+from hybridload.kernels import kernels
+from hybridload.loading.devices import Placement, fall_back
+from hybridload.options import LoadOptions
+from hybridload.planning.footprint import Weights, weigh
+from hybridload.planning.plan import NO_GUEST, Guest, Plan, Request, make_plan, slot_bytes
+from hybridload.sizes import parse_size
+
+if TYPE_CHECKING:
+    from hybridload.backends.torch.leaves import Leaves
+
+Forward = Callable[[Ops[Any]], None]
+
+
+def plan_for(parts: Parts, weights: Weights, options: LoadOptions, placement: Placement, sequences: int = 1, guest: Guest = NO_GUEST) -> Plan:
+    vram = None if options.vram is None else parse_size(options.vram, "vram")
+    request = Request(
+        backend=placement.backend,
+        device=placement.device,
+        threads=options.threads or system.default_threads(),
+        kv_type=options.kv_type,
+        context=options.context,
+        ram=None if options.ram is None else parse_size(options.ram, "ram"),
+        vram=vram,
+        free_vram=placement.gpu.free_memory() if placement.gpu else None,
+        most_sequences=sequences,
+        guest=guest,
+    )
+    return make_plan(parts.spec, weights, request)
+
+
+@dataclass
+class Runtime:
+    """One model's weights on one machine. It can start several forward passes over them."""
+
+    parts: Parts
+    weights: Weights
+    plan: Plan
+    placement: Placement
+    shared_machine: _native.Machine | None = field(default=None, repr=False)
+
+    @cached_property
+    def machine(self) -> _native.Machine:
+        return self.shared_machine or _native.Machine(kernels(), self.plan.threads)
+
+    @cached_property
+    def experts(self) -> ExpertStore:
+        return ExpertStore(self.parts, self.plan.ram.experts if self.plan.disk.experts else None, slot_bytes(self.weights))
+
+    @cached_property
+    def leaves(self) -> "Leaves":
+        from hybridload.backends.torch.leaves import Leaves
+
+        return Leaves(self.parts, self.plan, self.machine, self.experts, self.placement.gpu)
+
+    def read_ahead(self) -> None:
+        """Has the system read what will stay in RAM now, in order, rather than page by page later."""
+        holdings = (self.parts.supply[part.name] for part in self.parts if not (part.is_expert and self.plan.disk.experts))
+        for tensor in dict.fromkeys(holding.tensor for each in holdings for holding in each if holding):
+            if isinstance(tensor.storage, MappedFile):
+                tensor.storage.advise("WILLNEED", tensor.offset, tensor.size)
+
+    def backend(self, forward: Forward) -> Backend:
+        if self.placement.backend == "native":
+            return NativeBackend(self.parts, self.plan, self.machine, self.experts, forward)
+        from hybridload.backends.torch.backend import TorchBackend
+
+        return TorchBackend(self.leaves, forward)
+
+
+def start(parts: Parts, options: LoadOptions, placement: Placement, sequences: int = 1, guest: Guest = NO_GUEST) -> Runtime:
+    """Plans, and where there is a GPU, checks it and fills it. A GPU that was not insisted on may be given up."""
+    weights = weigh(parts)
+    if placement.gpu:
+        try:
+            runtime = Runtime(parts, weights, plan_for(parts, weights, options, placement, sequences, guest), placement)
+            runtime.leaves.fill_gpu()
+            return runtime
+        except (UnavailableError, BudgetError) as error:
+            if isinstance(error, BudgetError) and (options.vram is not None or error.option != "vram"):  # type: ignore[attr-defined]
+                raise
+            placement = fall_back(placement, options, error)
+    return Runtime(parts, weights, plan_for(parts, weights, options, placement, sequences, guest), placement)
