@@ -30,7 +30,7 @@ bool spin_until(const auto& done, std::chrono::steady_clock::duration patience) 
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) {
+ThreadPool::ThreadPool(int threads) : shares_(std::max(threads, 1)) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       workers_.emplace_back([this, thread] { serve(thread); });
@@ -52,16 +52,13 @@ void ThreadPool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-// Ranges shrink as the job goes on: long ones stream well from memory, and short ones at the end
-// let the threads finish together.
 void ThreadPool::share(int count) {
-  bounds_.assign(1, 0);
-  while (bounds_.back() < count) {
-    bounds_.push_back(bounds_.back() + std::max(1, (count - bounds_.back()) / (2 * size())));
+  unfinished_.store(count, std::memory_order_relaxed);
+  for (uint64_t thread = 0, threads = size(); thread < threads; ++thread) {
+    const uint64_t begin = count * thread / threads, end = count * (thread + 1) / threads;
+    shares_[thread].tasks.store(end << 32 | begin, std::memory_order_release);
   }
-  const int ranges = static_cast<int>(bounds_.size()) - 1;
-  unfinished_.store(ranges, std::memory_order_relaxed);
-  tickets_ = uint64_t(ranges) << 32;
+  ++jobs_;
   if (sleepers_ > 0) {
     std::lock_guard lock(mutex_);
     wake_.notify_all();
@@ -71,30 +68,40 @@ void ThreadPool::share(int count) {
              std::chrono::steady_clock::duration::max());
 }
 
-bool ThreadPool::has_work() const {
-  const uint64_t tickets = tickets_;
-  return uint32_t(tickets) < tickets >> 32;
+// Takes a quarter of what is left each time, so that the threads finish together. Returns how many
+// tasks it did.
+int ThreadPool::work_on(int owner, int thread) {
+  std::atomic<uint64_t>& share = shares_[owner].tasks;
+  int done = 0;
+  for (uint64_t tasks = share; uint32_t(tasks) < tasks >> 32; tasks = share) {
+    const int begin = uint32_t(tasks), end = tasks >> 32, taken = (end - begin + 3) / 4;
+    const bool own = owner == thread;
+    if (!share.compare_exchange_weak(tasks, own ? tasks + taken : tasks - (uint64_t(taken) << 32))) continue;
+    const int first = own ? begin : end - taken;
+    call_(body_, first, first + taken, thread);
+    done += taken;
+  }
+  return done;
 }
 
 void ThreadPool::work(int thread) {
-  int finished = 0;
-  for (uint64_t ticket = tickets_++; uint32_t(ticket) < ticket >> 32; ticket = tickets_++) {
-    call_(body_, bounds_[uint32_t(ticket)], bounds_[uint32_t(ticket) + 1], thread);
-    ++finished;
+  for (int step = 0; step < size(); ++step) {
+    const int done = work_on((thread + step) % size(), thread);
+    if (done && unfinished_.fetch_sub(done, std::memory_order_release) == done) return;
   }
-  if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
 }
 
 void ThreadPool::serve(int thread) {
-  const auto called = [&] { return has_work() || stopping_; };
+  uint64_t seen = 0;
+  const auto called = [&] { return jobs_ != seen || stopping_; };
   while (!stopping_) {
     if (!spin_until(called, kSpinTime)) {
       std::unique_lock lock(mutex_);
       ++sleepers_;
-      // Any wake-up ends the sleep: even if that job is already over, the next one is near.
-      if (!called()) wake_.wait(lock);
+      wake_.wait(lock, called);
       --sleepers_;
     }
+    seen = jobs_;
     work(thread);
   }
 }

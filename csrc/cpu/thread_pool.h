@@ -10,6 +10,9 @@
 
 namespace hybridload {
 
+// Each thread starts on its own stretch of a job, so that what it prefetches is what it reads next.
+// Then it helps the others, from the far end of theirs.
+//
 // A job ends when its work is done, not when every thread has shown up, so a thread that the system
 // has set aside delays nobody unless it holds work. Idle threads spin briefly and then sleep.
 class ThreadPool {
@@ -17,7 +20,7 @@ class ThreadPool {
   explicit ThreadPool(int threads);
   ~ThreadPool();
 
-  int size() const { return static_cast<int>(workers_.size()) + 1; }
+  int size() const { return static_cast<int>(shares_.size()); }
 
   // Calls body(begin, end, thread) on ranges that cover [0, count), and returns when all are done.
   // The caller works too, as thread 0. One job runs at a time, and `body` must not throw.
@@ -34,17 +37,21 @@ class ThreadPool {
 
  private:
   void share(int count);
-  bool has_work() const;
+  int work_on(int owner, int thread);
   void work(int thread);
   void serve(int thread);
   void stop();
 
-  // The job. Only a thread that holds one of its ranges may read these.
+  // The job. Only a thread that has taken some of its tasks may read these.
   const void* body_ = nullptr;
   void (*call_)(const void*, int, int, int) = nullptr;
-  std::vector<int> bounds_;
 
-  alignas(128) std::atomic<uint64_t> tickets_{0};  // ranges in the job << 32 | ranges taken
+  struct alignas(128) Share {
+    std::atomic<uint64_t> tasks{0};  // end << 32 | begin, of those that nobody has taken
+  };
+  std::vector<Share> shares_;
+
+  alignas(128) std::atomic<uint64_t> jobs_{0};
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};

@@ -37,8 +37,9 @@ class EagleDecoder(Decoder[Value]):
         ops, layer = self.ops, self.spec.layers[0]
         embedded, normalized = self.norm(ops.embed("token_embd", 1.0), _LAYER + "attn_norm"), self.norm(x, _LAYER + "attn_norm_2")
         mixed = self.mix(_LAYER, layer.mixer, ops.join(embedded, normalized))
-        ops.add(mixed, normalized if self.eagle.norm_before_residual else x)
-        x = ops.keep_wanted(mixed)
-        ops.add(x, self.feed(_LAYER, layer.feed_forward, self.norm(x, _LAYER + "ffn_norm")))
+        x = normalized if self.eagle.norm_before_residual else x
+        ops.add(x, mixed, self.spec.residual_scale)
+        x = ops.keep_wanted(x)
+        ops.add(x, self.feed(_LAYER, layer.feed_forward, self.norm(x, _LAYER + "ffn_norm")), self.spec.residual_scale)
         ops.report(x)
         self.logits(x)

@@ -14,12 +14,14 @@ def _describe(config: Config) -> Spec:
     if config.has("sparse_config"):
         config.notes.append("sparse_config is not used: attention is dense, which is exact but slower on long texts.")
     spec = LLAMA.describe(config)
+    depth, layers = config.number("scale_depth"), len(spec.layers)
     return replace(
         spec,
         embedding_scale=config.number("scale_emb"),
-        residual_scale=config.number("scale_depth") / math.sqrt(len(spec.layers)),
+        residual_scale=depth / math.sqrt(layers),
         logit_divisor=spec.hidden / config.number("dim_model_base"),
-        scales_draft_features=True,
+        draft_feature_scale=depth / math.sqrt(layers),
+        draft_residual_scale=depth / math.sqrt(layers + 1),  # a head counts as one more layer
     )
 
 

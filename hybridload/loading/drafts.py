@@ -92,14 +92,13 @@ def _eagle_source(draft: Checkpoint, eagle: Eagle, target: Parts, kv_type: str) 
     if problems := _eagle_problems(parts, eagle, target.spec, tapped):
         raise ValidationError.of(f"The draft {name}", problems, path=name)
     borrowed = {(part, 0): target.view(part) for part in (EMBEDDING, HEAD) if parts.supply[part] == [None]}
-    parts = replace(parts, replaced=borrowed)
-    scale = target.spec.residual_scale if target.spec.scales_draft_features else 1.0
+    parts = replace(parts, replaced=borrowed, spec=replace(parts.spec, residual_scale=target.spec.draft_residual_scale))
 
     def start(runtime: Runtime) -> Draft:
         own, context = _beside(runtime, parts), runtime.plan.context
         from_target = own.backend(lambda ops: EagleDecoder(ops, parts.spec, context).from_target())
         from_itself = own.backend(lambda ops: EagleDecoder(ops, parts.spec, context).from_itself())
-        return EagleDraft(from_target, from_itself, EagleDecoder.target_ids(parts), scale)
+        return EagleDraft(from_target, from_itself, EagleDecoder.target_ids(parts), target.spec.draft_feature_scale)
 
     return DraftSource(start, _guest(parts, kv_type), tapped)
 

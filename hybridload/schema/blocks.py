@@ -119,7 +119,9 @@ class Spec:
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
     norm_offset: float = 0.0  # added to the norms' weights
-    scales_draft_features: bool = False  # its Eagle3 heads were trained on features times `residual_scale`
+    # An Eagle3 head for this model scales the features that it reads, and its own residuals, by these.
+    draft_feature_scale: float = 1.0
+    draft_residual_scale: float = 1.0
     eagle: Eagle | None = None
 
     @property

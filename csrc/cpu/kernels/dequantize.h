@@ -6,16 +6,11 @@
 
 namespace hybridload::HL_TARGET {
 
-// What a decoder reads: in each lane, the block `offset` bytes after that lane's start.
+// What a decoder reads: one block in each lane.
 struct Blocks {
-  const uint8_t* starts[kLanes];
-  int64_t offset = 0;
-
-  // Lanes past `count` repeat the last one, so that they read nothing new.
-  HL_INLINE Blocks(const uint8_t* first, int64_t stride, int count) {
-    for (int lane = 0; lane < kLanes; ++lane) starts[lane] = first + least(lane, count - 1) * stride;
-  }
-  HL_INLINE Quad quad(int at) const { return load_quad(starts, offset + at); }
+  mutable Strided lanes;
+  HL_INLINE Quad quad(int offset) const {
+ lanes.forget_addresses(); return load_quad(lanes, offset); }
 };
 
 template <FloatingType Type>
@@ -51,7 +46,13 @@ void dequantize(const uint8_t* stored, int64_t count, float* output) {
   constexpr int kGroups = Type::kValues / kGroup;
   each_vector(count / Type::kValues, [&](int64_t first, int lanes) __attribute__((noinline)) {
     typename Type::Group groups[kGroups], *next = groups;
-    Type::decode(Blocks(stored + first * Type::kBytes, Type::kBytes, lanes),
+    const uint8_t* blocks = stored + first * Type::kBytes;
+    uint8_t padded[kLanes * Type::kBytes];
+    if (lanes < kLanes) {
+      std::memset(padded, 0, sizeof padded);
+      blocks = static_cast<uint8_t*>(std::memcpy(padded, blocks, lanes * Type::kBytes));
+    }
+    Type::decode(Blocks{Strided(blocks, Type::kBytes)},
                  [&](const auto& group) HL_LAMBDA { *next++ = group; });
     for (int lane = 0; lane < lanes; ++lane) {
       expand_lane(groups, kGroups, lane, output + (first + lane) * Type::kValues);

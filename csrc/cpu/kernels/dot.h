@@ -30,6 +30,16 @@ struct Dot<CodeGroup<kCoding>> {
     for (Floats& scale : group.scale) scale *= factor;
   }
 
+  // An instruction set may have a cheaper way for inputs that only one vector uses.
+  template <int kVectors>
+  HL_INLINE static void add(Sum& sum, int step, Words codes, const uint32_t& inputs) {
+    if constexpr (kVectors == 1 && requires { sum.add_unshared(step, codes, inputs); }) {
+      sum.add_unshared(step, codes, inputs);
+    } else {
+      sum.add(step, codes, inputs);
+    }
+  }
+
   template <int kVectors, int kTokens>
   HL_INLINE static void accumulate(const Group* groups, const Input* const* inputs, int index,
                                    Floats (&totals)[kTokens][kVectors]) {
@@ -45,8 +55,7 @@ struct Dot<CodeGroup<kCoding>> {
         const int word = span * kWords + step;
         HL_UNROLL for (int token = 0; token < kTokens; ++token) {
           HL_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-            sums[token][vector].add(step, groups[vector].codes[word],
-                                    inputs[token][index].bytes[word]);
+            add<kVectors>(sums[token][vector], step, groups[vector].codes[word], inputs[token][index].bytes[word]);
           }
         }
       }
@@ -57,7 +66,7 @@ struct Dot<CodeGroup<kCoding>> {
           const Floats scale = groups[vector].scale[span] * input.scale;
           total = fma(to_float(sums[token][vector].total()), scale, total);
           if constexpr (kCoding.has_min) {
-            total = fma(-groups[vector].min[span], broadcast(input.scaled_sum[slot]), total);
+            total = fma(groups[vector].min[span], broadcast(input.scaled_sum[slot]), total);
           }
         }
       }

@@ -12,7 +12,7 @@ constexpr int kGroupVectors = kGroup / kLanes;
 struct alignas(64) Int8Input {
   uint32_t bytes[8];
   int32_t negated_sum[3];
-  float scaled_sum[3];
+  float scaled_sum[3];  // negated too
   float scale;
 };
 
@@ -61,7 +61,7 @@ inline void encode_int8(const float* values, int count, uint8_t* output) {
     int slot = 0;
     for (const int32_t sum : {low, high, low + high}) {
       encoded.negated_sum[slot] = -sum;
-      encoded.scaled_sum[slot++] = sum * encoded.scale;
+      encoded.scaled_sum[slot++] = -sum * encoded.scale;
     }
   });
 }

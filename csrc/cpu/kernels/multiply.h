@@ -1,6 +1,6 @@
 // Matrix products, straight from the packed rows.
 //
-// A single token is multiplied while its weights are still in registers. For more, a tile of rows
+// A few tokens are multiplied while the weights are still in registers. For more, a tile of rows
 // is decoded once into scratch and every token runs past it.
 #pragma once
 
@@ -9,10 +9,6 @@
 
 namespace hybridload::HL_TARGET {
 
-#ifndef HL_HINT
-#define HL_HINT 3
-#define HL_AHEAD kLanes
-#endif
 constexpr int kTileRows = 2 * kLanes;
 
 // Asks for the rows that come next, a little at a time. A tile reads its rows side by side, a
@@ -21,16 +17,19 @@ constexpr int kTileRows = 2 * kLanes;
 class Prefetcher {
  public:
   HL_INLINE Prefetcher(const void* start, int64_t bytes, int steps)
-      : next_(reinterpret_cast<uintptr_t>(start)), stride_((bytes + steps - 1) / steps) {}
+      : next_(reinterpret_cast<uintptr_t>(start) + kLead), stride_((bytes + steps - 1) / steps) {}
 
   HL_INLINE void step() {
     for (int64_t at = 0; at < stride_; at += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next_ + at), 0, HL_HINT);
+      __builtin_prefetch(reinterpret_cast<const void*>(next_ + at));
     }
     next_ += stride_;
   }
 
  private:
+  // A tile begins by touching all its rows, so its last bytes must be asked for well before that.
+  static constexpr int kLead = 6144;
+
   uintptr_t next_;  // may run past the mapping, which a prefetch ignores
   int64_t stride_;
 };
@@ -45,26 +44,32 @@ HL_INLINE Prefetcher prefetch_rows(const Matrix& matrix, int row, int rows, int 
   return Prefetcher(row_start(matrix, row), rows * matrix.step * matrix.row_bytes, steps);
 }
 
+// Decoders read whole blocks in every lane. So the last rows of a matrix, and rows of floats that
+// end inside a group, are first copied to `spare` and padded with zeros.
+template <class Type>
+HL_INLINE Blocks blocks_of(const Matrix& matrix, int row, int rows, uint8_t* spare) {
+  const uint8_t* start = row_start(matrix, row);
+  int64_t stride = matrix.step * matrix.row_bytes;
+  if (rows < kLanes || matrix.columns % kGroup) [[unlikely]] {
+    const int64_t padded = int64_t{groups_of(matrix)} * kGroup / Type::kValues * Type::kBytes;
+    std::memset(spare, 0, kLanes * padded);
+    for (int lane = 0; lane < rows; ++lane) {
+      std::memcpy(spare + lane * padded, start + lane * stride, matrix.row_bytes);
+    }
+    start = spare;
+    stride = padded;
+  }
+  return {Strided(start, stride)};
+}
+
 // Calls consume(group) for each group of columns of up to kLanes rows.
 template <class Type>
-HL_INLINE void decode_rows(const Matrix& matrix, int row, int rows, auto consume) {
+HL_INLINE void decode_rows(const Matrix& matrix, int row, int rows, uint8_t* spare, auto consume) {
   using Product = Dot<typename Type::Group>;
-  Blocks blocks(row_start(matrix, row), matrix.step * matrix.row_bytes, rows);
-  const int whole = matrix.columns / Type::kValues;
-  const int count = (matrix.columns + Type::kValues - 1) / Type::kValues;
-  [[maybe_unused]] uint8_t padded[kLanes][Type::kBytes];
+  Blocks blocks = blocks_of<Type>(matrix, row, rows, spare);
+  const int count = groups_of(matrix) * kGroup / Type::kValues;
   [[maybe_unused]] Floats factor = broadcast(1);
-  for (int index = 0; index < count; ++index, blocks.offset += Type::kBytes) {
-    if constexpr (FloatingType<Type>) {
-      if (index == whole) {  // only these types' rows can end inside a group
-        std::memset(padded, 0, sizeof padded);
-        for (int lane = 0; lane < kLanes; ++lane) {
-          std::memcpy(padded[lane], blocks.starts[lane] + blocks.offset,
-                      matrix.columns % kGroup * sizeof(typename Type::Element));
-        }
-        blocks = Blocks(padded[0], Type::kBytes, kLanes);
-      }
-    }
+  for (int index = 0; index < count; ++index, blocks.lanes.advance(Type::kBytes)) {
     if constexpr (Type::kScaleGrid) {
       const ScaleGrid& grid = matrix.scales;
       if (grid.data && index * kGroup % grid.block_columns == 0) {
@@ -80,21 +85,27 @@ HL_INLINE void decode_rows(const Matrix& matrix, int row, int rows, auto consume
   }
 }
 
-template <class Type>
-void multiply_one(const Matrix& matrix, int first_row, int rows, const Batch& batch) {
+// For up to kTokens tokens. If there are fewer, the last is computed twice.
+template <class Type, int kTokens>
+void multiply_in_registers(const Matrix& matrix, int first_row, int rows, const Batch& batch, uint8_t* spare) {
   using Product = Dot<typename Type::Group>;
   constexpr int kGroupBytes = kLanes * Type::kBytes * kGroup / Type::kValues;
-  const auto* input = reinterpret_cast<const typename Product::Input*>(batch.inputs[0]);
   for (int done = 0; done < rows; done += kLanes) {
     const int row = first_row + done, lanes = least(kLanes, rows - done);
-    Prefetcher ahead(row_start(matrix, row + HL_AHEAD), kGroupBytes, 1);
-    Floats total[1][1] = {};
+    const typename Product::Input* inputs[kTokens];
+    for (int token = 0; token < kTokens; ++token) {
+      inputs[token] = reinterpret_cast<const typename Product::Input*>(batch.inputs[least(token, batch.tokens - 1)]);
+    }
+    Prefetcher ahead(row_start(matrix, row + kLanes), kGroupBytes, 1);
+    Floats totals[kTokens][1] = {};
     int index = 0;
-    decode_rows<Type>(matrix, row, lanes, [&](const auto& group) HL_LAMBDA {
+    decode_rows<Type>(matrix, row, lanes, spare, [&](const auto& group) HL_LAMBDA {
       ahead.step();
-      Product::accumulate(&group, &input, index++, total);
+      Product::accumulate(&group, inputs, index++, totals);
     });
-    store_some(batch.output + done, total[0][0], lanes);
+    HL_UNROLL for (int token = 0; token < kTokens; ++token) {
+      if (token < batch.tokens) store_some(batch.output + token * batch.stride + done, totals[token][0], lanes);
+    }
   }
 }
 
@@ -142,7 +153,13 @@ void multiply_tile(const Group* tile, int groups, int rows, const Batch& batch, 
 
 template <class Type>
 void multiply(const Matrix& matrix, int first_row, int rows, const Batch& batch, uint8_t* scratch) {
-  if (batch.tokens == 1) return multiply_one<Type>(matrix, first_row, rows, batch);
+  if (batch.tokens == 1) return multiply_in_registers<Type, 1>(matrix, first_row, rows, batch, scratch);
+  if constexpr (kRegisterTokens >= 2) {
+    if (batch.tokens == 2) return multiply_in_registers<Type, 2>(matrix, first_row, rows, batch, scratch);
+  }
+  if constexpr (kRegisterTokens >= 4) {
+    if (batch.tokens <= 4) return multiply_in_registers<Type, 4>(matrix, first_row, rows, batch, scratch);
+  }
   auto* tile = reinterpret_cast<typename Type::Group*>(scratch);
   const int groups = groups_of(matrix);
   for (int done = 0; done < rows; done += kTileRows) {
@@ -152,7 +169,7 @@ void multiply(const Matrix& matrix, int first_row, int rows, const Batch& batch,
     for (int vector = 0; vector < 2; ++vector) {
       const int skipped = least(vector * kLanes, height - 1);
       auto* next = tile + vector;
-      decode_rows<Type>(matrix, row + skipped, least(kLanes, height - skipped),
+      decode_rows<Type>(matrix, row + skipped, least(kLanes, height - skipped), reinterpret_cast<uint8_t*>(tile + 2 * groups),
                         [&](const auto& group) HL_LAMBDA {
                           ahead.step();
                           *next = group;

@@ -16,7 +16,7 @@ constexpr TypeKernels kernels_of() {
           .block_bytes = Type::kBytes * kValues / Type::kValues,
           .scale_grid = Type::kScaleGrid,
           .encoding = Dot<typename Type::Group>::kEncoding,
-          .scratch_per_group = 2 * sizeof(typename Type::Group),
+          .scratch_per_group = 3 * sizeof(typename Type::Group),  // two for the tile, one spare
           .dequantize = dequantize<Type>,
           .multiply = multiply<Type>,
 .quantize = kQuantize<Type>,

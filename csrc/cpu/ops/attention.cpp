@@ -162,9 +162,10 @@ class Attender {
     keys.type = &cache_.type;
     keys.data = cache_.key(block.head, start);
     keys.row_bytes = cache_.key_bytes;
-    keys.rows = positions;
+    keys.rows = kSegment;
     keys.columns = key_groups_ * kGroup;
-    multiply(kernels_, keys, 0, positions, {queries, block.count, scratch.scores, kSegment},
+    // Whole groups of keys are the fast case, and the scores past `positions` are ignored.
+    multiply(kernels_, keys, 0, groups_in(positions) * kGroup, {queries, block.count, scratch.scores, kSegment},
              scratch.tile);
     for (int index = 0; index < block.count; ++index) {
       const int position = position_of(block.first + index);

@@ -8,6 +8,7 @@
 
 namespace hybridload::HL_TARGET {
 
+constexpr int kRegisterTokens = 2;
 constexpr int kTileTokens = 4;
 constexpr int kValueVectors = 2;
 
@@ -38,11 +39,11 @@ HL_INLINE Words look_up(const uint8_t (&table)[16], Words nibbles) {
                                     (__m256i)nibbles);
 }
 
-HL_INLINE Quad load_quad(const uint8_t* const* rows, int64_t offset) {
+HL_INLINE Quad load_quad(const Strided& rows, int offset) {
   __m256i part[4];  // part[i] holds rows i and i + 4
   HL_UNROLL for (int i = 0; i < 4; ++i) {
-    part[i] = _mm256_inserti128_si256(_mm256_castsi128_si256(load<__m128i>(rows[i] + offset)),
-                                      load<__m128i>(rows[i + 4] + offset), 1);
+    part[i] = _mm256_inserti128_si256(_mm256_castsi128_si256(rows.at<__m128i>(i, offset)),
+                                      rows.at<__m128i>(i + 4, offset), 1);
   }
   const __m256i a = _mm256_unpacklo_epi32(part[0], part[1]);
   const __m256i b = _mm256_unpacklo_epi32(part[2], part[3]);

@@ -15,6 +15,7 @@
 
 namespace hybridload::HL_TARGET {
 
+constexpr int kRegisterTokens = 4;
 constexpr int kTileTokens = 6;
 constexpr int kValueVectors = 4;
 
@@ -40,13 +41,13 @@ HL_INLINE Words look_up(const uint8_t (&table)[16], Words nibbles) {
   return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)nibbles);
 }
 
-HL_INLINE Quad load_quad(const uint8_t* const* rows, int64_t offset) {
+HL_INLINE Quad load_quad(const Strided& rows, int offset) {
   __m512i part[4];  // part[i] holds rows i, i + 4, i + 8 and i + 12
   HL_UNROLL for (int i = 0; i < 4; ++i) {
-    part[i] = _mm512_castsi128_si512(load<__m128i>(rows[i] + offset));
-    part[i] = _mm512_inserti32x4(part[i], load<__m128i>(rows[i + 4] + offset), 1);
-    part[i] = _mm512_inserti32x4(part[i], load<__m128i>(rows[i + 8] + offset), 2);
-    part[i] = _mm512_inserti32x4(part[i], load<__m128i>(rows[i + 12] + offset), 3);
+    part[i] = _mm512_castsi128_si512(rows.at<__m128i>(i, offset));
+    part[i] = _mm512_inserti32x4(part[i], rows.at<__m128i>(i + 4, offset), 1);
+    part[i] = _mm512_inserti32x4(part[i], rows.at<__m128i>(i + 8, offset), 2);
+    part[i] = _mm512_inserti32x4(part[i], rows.at<__m128i>(i + 12, offset), 3);
   }
   const __m512i a = _mm512_unpacklo_epi32(part[0], part[1]);
   const __m512i b = _mm512_unpacklo_epi32(part[2], part[3]);
@@ -63,6 +64,10 @@ struct ByteDot {
 
   HL_INLINE void add(int, Words codes, uint32_t inputs) {
     sum = (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, _mm512_set1_epi32(inputs));
+  }
+  // GCC does not fold the broadcast into the product by itself.
+  HL_INLINE void add_unshared(int, Words codes, const uint32_t& inputs) {
+    asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes), "m"(inputs));
   }
   HL_INLINE Ints total() const { return sum; }
 };

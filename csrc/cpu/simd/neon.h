@@ -8,6 +8,7 @@
 
 namespace hybridload::HL_TARGET {
 
+constexpr int kRegisterTokens = 4;
 constexpr int kTileTokens = 5;
 constexpr int kValueVectors = 4;
 
@@ -37,8 +38,8 @@ HL_INLINE Words look_up(const uint8_t (&table)[16], Words nibbles) {
   return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)nibbles);
 }
 
-HL_INLINE Quad load_quad(const uint8_t* const* rows, int64_t offset) {
-  const auto row = [&](int index) { return load<uint32x4_t>(rows[index] + offset); };
+HL_INLINE Quad load_quad(const Strided& rows, int offset) {
+  const auto row = [&](int index) { return rows.at<uint32x4_t>(index, offset); };
   const uint32x4x2_t even = vzipq_u32(row(0), row(2)), odd = vzipq_u32(row(1), row(3));
   const uint32x4x2_t low = vzipq_u32(even.val[0], odd.val[0]);
   const uint32x4x2_t high = vzipq_u32(even.val[1], odd.val[1]);

@@ -6,7 +6,8 @@
 
 namespace hybridload::HL_TARGET {
 
-// Both are as large as the registers allow.
+// These are as large as the registers allow.
+constexpr int kRegisterTokens = 1;  // tokens that are multiplied while the weights are decoded
 constexpr int kTileTokens = 2;    // tokens that pass two vectors of rows together
 constexpr int kValueVectors = 2;  // vectors of a cached value that six queries weigh together
 
@@ -50,12 +51,12 @@ HL_INLINE Words look_up(const uint8_t (&table)[16], Words nibbles) {
   return (Words)bytes;
 }
 
-// Lane r of word w is the four bytes at rows[r] + offset + 4w.
-HL_INLINE Quad load_quad(const uint8_t* const* rows, int64_t offset) {
+// Lane r of word w is the four bytes at offset + 4w in row r.
+HL_INLINE Quad load_quad(const Strided& rows, int offset) {
   Quad quad{};
   for (int word = 0; word < 4; ++word) {
     for (int lane = 0; lane < kLanes; ++lane) {
-      quad[word][lane] = load<uint32_t>(rows[lane] + offset + 4 * word);
+      quad[word][lane] = rows.at<uint32_t>(lane, offset + 4 * word);
     }
   }
   return quad;

@@ -66,6 +66,37 @@ HL_INLINE float max_of(Floats lanes) {
   return fold<float>(lanes, [](auto a, auto b) { return a > b ? a : b; });
 }
 
+// One address for each lane, evenly spaced.
+//
+// Compilers like to compute all the addresses once, and must then keep them on the stack, which
+// doubles the loads. Hiding where the starts came from makes them use a base and an index instead.
+class Strided {
+ public:
+  HL_INLINE Strided(const uint8_t* start, int64_t stride) : stride_(stride), triple_(3 * stride) {
+    for (int four = 0; four < kLanes / 4; ++four) starts_[four] = start + 4 * four * stride;
+  }
+
+  HL_INLINE void advance(int bytes) {
+    for (const uint8_t*& start : starts_) start += bytes;
+  }
+
+  // To be called before each round of `at`.
+  HL_INLINE void forget_addresses() {
+    HL_UNROLL for (const uint8_t*& start : starts_) asm volatile("" : "+r"(start));
+    asm volatile("" : "+r"(stride_), "+r"(triple_));
+  }
+
+  template <class Value>
+  HL_INLINE Value at(int lane, int offset) const {
+    const int64_t skip = lane % 4 == 3 ? triple_ : lane % 4 * stride_;
+    return load<Value>(starts_[lane / 4] + skip + offset);
+  }
+
+ private:
+  const uint8_t* starts_[kLanes / 4];
+  int64_t stride_, triple_;
+};
+
 // Plain loads are faster than the gather instructions of most CPUs.
 HL_INLINE Words gather(const uint32_t* table, Words indices) {
   Words entries{};
