@@ -78,16 +78,19 @@ void bind_weights(nb::module_& module) {
       .def_static("named", kernels_for, nb::rv_policy::reference)
       .def("matrix", make_matrix, "type"_a, "data"_a.noconvert(), "stored_columns"_a, "first"_a,
            "step"_a, "rows"_a, "transposed"_a = false)
-      .def("quantize", [](const Kernels& kernels, const std::string& name,
-                          Array<const float, 1> values, Array<uint8_t, 1> output) {
-        const TypeKernels& type = type_named(kernels, name);
-        require(type.quantize, "this type has no quantizer");
-        require(values.size() % kGroup == 0 && values.size() < 1u << 28 &&
-                    output.size() == values.size() / type.block_values * type.block_bytes,
-                "the sizes do not match");
-        nb::gil_scoped_release unlocked;
-        type.quantize(values.data(), static_cast<int>(values.size()), output.data());
-      }, "type"_a, "values"_a, "output"_a.noconvert());
+      .def(
+          "quantize",
+          [](const Kernels& kernels, const std::string& name, Array<const float, 1> values,
+             Array<uint8_t, 1> output) {
+            const TypeKernels& type = type_named(kernels, name);
+            require(type.quantize, "this type has no quantizer");
+            require(values.size() % kGroup == 0 && values.size() < 1u << 28 &&
+                        output.size() == values.size() / type.block_values * type.block_bytes,
+                    "the sizes do not match");
+            nb::gil_scoped_release unlocked;
+            type.quantize(values.data(), static_cast<int>(values.size()), output.data());
+          },
+          "type"_a, "values"_a, "output"_a.noconvert());
 
   nb::class_<OwnedMatrix>(module, "Matrix")
       .def_ro("rows", &Matrix::rows)
@@ -99,13 +102,16 @@ void bind_weights(nb::module_& module) {
              matrix.stored_bias = bias;
              matrix.bias = bias.data();
            })
-      .def("dequantize", [](const OwnedMatrix& matrix, Array<float, 2> output) {
-        require(!matrix.transposed && int64_t(output.shape(0)) == matrix.rows &&
-                    int64_t(output.shape(1)) == matrix.columns,
-                "the output does not match the matrix");
-        nb::gil_scoped_release unlocked;
-        dequantize_rows(matrix, 0, matrix.rows, output.data());
-      }, "output"_a.noconvert());
+      .def(
+          "dequantize",
+          [](const OwnedMatrix& matrix, Array<float, 2> output) {
+            require(!matrix.transposed && int64_t(output.shape(0)) == matrix.rows &&
+                        int64_t(output.shape(1)) == matrix.columns,
+                    "the output does not match the matrix");
+            nb::gil_scoped_release unlocked;
+            dequantize_rows(matrix, 0, matrix.rows, output.data());
+          },
+          "output"_a.noconvert());
 }
 
 // A program, and the least that a pass must give it.
@@ -143,7 +149,8 @@ void add_linear(CheckedProgram& program,
 
 void add_experts(CheckedProgram& program, Slot input,
                  const std::vector<std::tuple<OwnedMatrix*, OwnedMatrix*, OwnedMatrix*>>& matrices,
-                 Gating gating, std::optional<Slot> choices, Slot output, ExpertCache& cache, int bank) {
+                 Gating gating, std::optional<Slot> choices, Slot output, ExpertCache& cache,
+                 int bank) {
   std::vector<ops::Expert> experts;
   for (const auto& [gate, up, down] : matrices) {
     require(gate->columns == input.width && up->columns == input.width && gate->rows == up->rows &&
@@ -196,10 +203,8 @@ void bind_cache(nb::module_& module) {
   nb::exception<ReadError>(module, "ReadError");
   nb::class_<ExpertCache>(module, "ExpertCache")
       .def(nb::init<int, int64_t>())
-      .def("add_file",
-           [](ExpertCache& cache, nb::bytes path, uint64_t device, uint64_t inode) {
-             return cache.add_file(path.c_str(), device, inode);
-           })
+      .def("add_file", [](ExpertCache& cache, nb::bytes path, uint64_t device,
+                          uint64_t inode) { return cache.add_file(path.c_str(), device, inode); })
       .def("add_bank",
            [](ExpertCache& cache, const std::vector<Extents>& experts) {
              std::vector<std::vector<Extent>> bank;
@@ -253,20 +258,21 @@ void bind_program(nb::module_& module) {
            })
       .def("keep_wanted", [](Self self) { self.add(ops::keep_wanted()); })
       .def("linear", add_linear)
-      .def("attend",
-           [](Self self, const Kernels& kernels, Slot queries, Slot keys,
-              std::optional<Slot> values, Slot output, const std::string& type_name, int cache,
-              float scale, int window, Values sinks) {
-             const TypeKernels& type = type_named(kernels, type_name);
-             require(type.weigh_values, "a cache cannot have this type");
-             require(queries.heads % keys.heads == 0 && queries.width == keys.width,
-                     "the queries do not fit the keys");
-             self.add(ops::attend({queries, keys, values, output, &type, self.use_state(cache), scale,
-                                   window, std::move(sinks)}),
-                      {queries, keys, values, output});
-           },
-           "kernels"_a, "queries"_a, "keys"_a, "values"_a.none(), "output"_a, "type"_a, "cache"_a,
-           "scale"_a, "window"_a, "sinks"_a)
+      .def(
+          "attend",
+          [](Self self, const Kernels& kernels, Slot queries, Slot keys, std::optional<Slot> values,
+             Slot output, const std::string& type_name, int cache, float scale, int window,
+             Values sinks) {
+            const TypeKernels& type = type_named(kernels, type_name);
+            require(type.weigh_values, "a cache cannot have this type");
+            require(queries.heads % keys.heads == 0 && queries.width == keys.width,
+                    "the queries do not fit the keys");
+            self.add(ops::attend({queries, keys, values, output, &type, self.use_state(cache),
+                                  scale, window, std::move(sinks)}),
+                     {queries, keys, values, output});
+          },
+          "kernels"_a, "queries"_a, "keys"_a, "values"_a.none(), "output"_a, "type"_a, "cache"_a,
+          "scale"_a, "window"_a, "sinks"_a)
       .def("delta_net",
            [](Self self, Slot mixed, Slot rates, Slot decays, Slot output, int key_heads,
               int key_width, int state, Values convolution, Values scales, Values biases) {

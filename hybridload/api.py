@@ -33,7 +33,9 @@ def load(path: PathLike, **options: Unpack[LoadArguments]) -> Model:
 def load_tokenizer(path: PathLike, **options: Unpack[SourceArguments]) -> Tokenizer:
     """A model's tokenizer, without its weights. A GGUF with nothing but a vocabulary will do."""
     chosen = options_of(SourceOptions, options)
-    return tokenizer_at(text_source(chosen.config) if chosen.config else text_source(path, chosen.select, chosen.revision))
+    return tokenizer_at(
+        text_source(chosen.config) if chosen.config else text_source(path, chosen.select, chosen.revision)
+    )
 
 
 def convert(
@@ -62,7 +64,9 @@ def convert(
         return job.run()
 
 
-def load_into(module: torch.nn.Module, path: PathLike, *, device: Any = None, **options: Unpack[SourceArguments]) -> torch.nn.Module:
+def load_into(
+    module: torch.nn.Module, path: PathLike, *, device: Any = None, **options: Unpack[SourceArguments]
+) -> torch.nn.Module:
     """Fills every parameter and buffer of `module`, or changes nothing. Meta tensors are made on `device`."""
     require_extra("torch", "load_into", "torch")
     from hybridload.integrations.fill import fill
@@ -73,7 +77,11 @@ def load_into(module: torch.nn.Module, path: PathLike, *, device: Any = None, **
 
 
 def load_transformers(
-    path: PathLike, *, dtype: torch.dtype | None = None, attn_implementation: str | None = None, **options: Unpack[LoadArguments]
+    path: PathLike,
+    *,
+    dtype: torch.dtype | None = None,
+    attn_implementation: str | None = None,
+    **options: Unpack[LoadArguments],
 ) -> transformers.PreTrainedModel:
     """A transformers model whose linear layers, embedding and experts stay packed, and run on our kernels."""
     require_extra("torch", "load_transformers", "torch", "transformers")

@@ -99,6 +99,6 @@ def require_extra(extra: str, purpose: str, *modules: str) -> None:
             importlib.import_module(module)
         except (ImportError, OSError, RuntimeError) as error:  # the last two come from a binary that cannot load
             raise UnavailableError(
-                f"{purpose} needs the {extra} extra ({error}). In hybridload's folder, run: pip install \".[{extra}]\"",
+                f'{purpose} needs the {extra} extra ({error}). In hybridload\'s folder, run: pip install ".[{extra}]"',
                 extra=extra,
             ) from error

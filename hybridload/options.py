@@ -59,7 +59,9 @@ class LoadOptions(SourceOptions):
             raise OptionError(f"device={self.device!r} should be 'auto', 'cpu', 'cuda' or 'cuda:N'.", option="device")
         for name, allowed in (("backend", BACKENDS), ("kv_type", KV_TYPES)):
             if getattr(self, name) not in allowed:
-                raise OptionError(f"{name}={getattr(self, name)!r} should be one of: {', '.join(allowed)}.", option=name)
+                raise OptionError(
+                    f"{name}={getattr(self, name)!r} should be one of: {', '.join(allowed)}.", option=name
+                )
         for name, most in (("threads", 1024), ("context", 2**31)):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), 1, most, whole=True)

@@ -20,8 +20,15 @@ class Progress:
         from rich import console, progress
 
         amount = progress.DownloadColumn(binary_units=True) if self._unit == "bytes" else progress.MofNCompleteColumn()
-        columns = (progress.TextColumn(self._title, markup=False), progress.BarColumn(), amount, progress.TimeRemainingColumn())
-        bar = progress.Progress(*columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=2)
+        columns = (
+            progress.TextColumn(self._title, markup=False),
+            progress.BarColumn(),
+            amount,
+            progress.TimeRemainingColumn(),
+        )
+        bar = progress.Progress(
+            *columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=2
+        )
         bar.add_task("", total=self._total)
         bar.start()
         return bar

@@ -100,7 +100,10 @@ def available_memory() -> int:
 
 
 def has_nvidia_driver() -> bool:
-    return any((ROOT / path).exists() for path in ("proc/driver/nvidia/version", "dev/nvidiactl", "usr/lib/wsl/lib/libcuda.so.1"))
+    return any(
+        (ROOT / path).exists()
+        for path in ("proc/driver/nvidia/version", "dev/nvidiactl", "usr/lib/wsl/lib/libcuda.so.1")
+    )
 
 
 def reserve(size: int) -> NDArray[np.uint8]:

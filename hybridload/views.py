@@ -112,7 +112,9 @@ class View:
         whole_rows = not self.transposed and isinstance(self.columns, range) and len(self.columns) == width
         return whole_rows or self.type.block_values == 1
 
-    def _joined_rows(self, parts: tuple["View", ...], read: Callable[["View"], NDArray[np.generic]]) -> NDArray[np.generic]:
+    def _joined_rows(
+        self, parts: tuple["View", ...], read: Callable[["View"], NDArray[np.generic]]
+    ) -> NDArray[np.generic]:
         rows = as_array(self.rows)
         result = None
         for part, end in zip(parts, accumulate(part.shape[0] for part in parts)):
@@ -132,14 +134,25 @@ class View:
     def _narrowed(self) -> "View":
         """The same view, of a source that has no more columns than it needs."""
         source, rows, columns = self.source, self.rows, self.columns
-        if not (isinstance(source, StoredTensor) and isinstance(columns, range) and source.type.runnable and not source.scales):
+        if not (
+            isinstance(source, StoredTensor)
+            and isinstance(columns, range)
+            and source.type.runnable
+            and not source.scales
+        ):
             return self
-        if not len(rows) or not len(columns) or columns[-1] - columns[0] + 1 + source.type.block_values > source.shape[1]:
+        if (
+            not len(rows)
+            or not len(columns)
+            or columns[-1] - columns[0] + 1 + source.type.block_values > source.shape[1]
+        ):
             return self
         covering = rows if isinstance(rows, range) else range(int(rows.min()), int(rows.max()) + 1)
         cut, first = source.cut(covering, columns)
         rows = range(len(rows)) if isinstance(rows, range) else rows - covering.start
-        return replace(self, source=cut, rows=rows, columns=range(columns.start - first, columns.stop - first, columns.step))
+        return replace(
+            self, source=cut, rows=rows, columns=range(columns.start - first, columns.stop - first, columns.step)
+        )
 
     def values(self) -> Floats:
         return self._narrowed()._values()

@@ -53,7 +53,8 @@ ExpertCache::ExpertCache(int slots, int64_t slot_bytes)
   if (memory == MAP_FAILED) throw std::bad_alloc();
   memory_ = static_cast<uint8_t*>(memory);
 #ifdef MADV_HUGEPAGE
-  madvise(memory, slots * slot_bytes_, MADV_HUGEPAGE);  // a direct read pins each page that it fills
+  madvise(memory, slots * slot_bytes_,
+          MADV_HUGEPAGE);  // a direct read pins each page that it fills
 #endif
   for (int reader = 0; reader < kReaders; ++reader) readers_.emplace_back([this] { serve(); });
 }
@@ -88,13 +89,15 @@ int ExpertCache::add_bank(const std::vector<std::vector<Extent>>& experts) {
     for (size_t matrix = 0; matrix < extents.size(); ++matrix) {
       const auto [file, offset, size, skipped] = extents[matrix];
       Read* read = expert.reads.empty() ? nullptr : &expert.reads.back();
-      if (!read || read->file != file || offset < read->offset || offset > read->offset + read->size) {
+      if (!read || read->file != file || offset < read->offset ||
+          offset > read->offset + read->size) {
         const int64_t at = read ? read->at + read->size : 0;
         read = &expert.reads.emplace_back(Read{file, page_below(offset), 0, 0, at});
       }
       read->needed = std::max(read->needed, offset + size - read->offset);
       read->size = page_above(read->needed);
-      if (read->at + read->size > slot_bytes_) throw std::invalid_argument("an expert is too large");
+      if (read->at + read->size > slot_bytes_)
+        throw std::invalid_argument("an expert is too large");
       expert.data_at.at(matrix) = read->at + offset - read->offset - skipped;
     }
   }
@@ -222,7 +225,8 @@ std::span<const ExpertCache::Ready> ExpertCache::next() {
 std::string ExpertCache::perform(const Job& job) const {
   const auto [file, offset, size, needed, at] = job.read;
   for (int64_t done = 0; done < needed;) {
-    const ssize_t got = pread(descriptors_[file], memory_of(job.slot) + at + done, size - done, offset + done);
+    const ssize_t got =
+        pread(descriptors_[file], memory_of(job.slot) + at + done, size - done, offset + done);
     if (got < 0 && errno == EINTR) continue;
     if (got < 0) return std::to_string(file) + " " + std::generic_category().message(errno);
     done += got;

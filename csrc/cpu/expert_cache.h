@@ -73,7 +73,7 @@ class ExpertCache {
   };
   struct Slot {
     int expert = -1;
-    bool held = false;  // by the request in progress
+    bool held = false;   // by the request in progress
     bool ahead = false;  // for the request after it
     int unread = 0;      // this and `error` are guarded by the mutex
     std::string error;

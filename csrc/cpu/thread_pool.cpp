@@ -76,7 +76,8 @@ int ThreadPool::work_on(int owner, int thread) {
   for (uint64_t tasks = share; uint32_t(tasks) < tasks >> 32; tasks = share) {
     const int begin = uint32_t(tasks), end = tasks >> 32, taken = (end - begin + 3) / 4;
     const bool own = owner == thread;
-    if (!share.compare_exchange_weak(tasks, own ? tasks + taken : tasks - (uint64_t(taken) << 32))) continue;
+    if (!share.compare_exchange_weak(tasks, own ? tasks + taken : tasks - (uint64_t(taken) << 32)))
+      continue;
     const int first = own ? begin : end - taken;
     call_(body_, first, first + taken, thread);
     done += taken;

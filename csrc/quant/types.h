@@ -13,9 +13,8 @@ namespace hybridload::HL_TARGET {
 template <class... Types>
 struct TypeList {};
 
-using AllTypes =
-    TypeList<F32, F16, BF16, F8_E4M3, F8_E5M2, Q1_0, Q2_0, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K,
-             Q4_K, Q5_K, Q6_K, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS,
-             TQ1_0, TQ2_0, MXFP4, F4_E2M1, NVFP4>;
+using AllTypes = TypeList<F32, F16, BF16, F8_E4M3, F8_E5M2, Q1_0, Q2_0, Q4_0, Q4_1, Q5_0, Q5_1,
+                          Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S,
+                          IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS, TQ1_0, TQ2_0, MXFP4, F4_E2M1, NVFP4>;
 
 }  // namespace hybridload::HL_TARGET

@@ -40,7 +40,9 @@ class State(Protocol):
 class Backend(Protocol):
     def new_state(self) -> State: ...
 
-    def forward(self, state: Any, token_ids: Sequence[int], position: int, wanted: int, features: Floats | None = None) -> Output:
+    def forward(
+        self, state: Any, token_ids: Sequence[int], position: int, wanted: int, features: Floats | None = None
+    ) -> Output:
         """Runs at most one chunk, and computes the logits of its last `wanted` tokens."""
 
     def traffic(self) -> Traffic: ...

@@ -55,12 +55,16 @@ def _free(batch: Any, context: Any, model: Any) -> None:
 
 
 class LlamaCppBackend:
-    def __init__(self, path: Path, device: str, threads: int, context: int | None, default_context: int, kv_type: str) -> None:
+    def __init__(
+        self, path: Path, device: str, threads: int, context: int | None, default_context: int, kv_type: str
+    ) -> None:
         llama.llama_log_set(_keep_errors, ctypes.c_void_p())
         llama.llama_backend_init()
         self.path, self.on_gpu = path, device != "cpu" and llama.llama_supports_gpu_offload()
         if device.startswith("cuda") and not self.on_gpu:
-            raise UnavailableError("This llama-cpp-python was built without GPU support. Pass device='cpu'.", device=device)
+            raise UnavailableError(
+                "This llama-cpp-python was built without GPU support. Pass device='cpu'.", device=device
+            )
         settings = llama.llama_model_default_params()
         settings.n_gpu_layers = 999 if self.on_gpu else 0
         if ":" in device:
@@ -72,7 +76,9 @@ class LlamaCppBackend:
         self.context = context or min(limit, default_context)
         if self.context > limit:
             llama.llama_model_free(model)
-            raise ContextError(f"context={context:,} is past this model's limit of {limit:,} tokens.", tokens=context, limit=limit)
+            raise ContextError(
+                f"context={context:,} is past this model's limit of {limit:,} tokens.", tokens=context, limit=limit
+            )
         sizes = llama.llama_context_default_params()
         sizes.n_ctx, sizes.n_batch, sizes.n_ubatch = self.context, CHUNK, CHUNK
         sizes.n_threads = sizes.n_threads_batch = threads
@@ -89,9 +95,13 @@ class LlamaCppBackend:
         return UnsupportedError(f"llama.cpp cannot load {self.path} either: {' '.join(_errors)}", path=self.path)
 
     def new_state(self) -> _State:
-        return _State(self._handle, llama.llama_model_is_recurrent(self._model) or llama.llama_model_is_hybrid(self._model))
+        return _State(
+            self._handle, llama.llama_model_is_recurrent(self._model) or llama.llama_model_is_hybrid(self._model)
+        )
 
-    def forward(self, state: _State, token_ids: Sequence[int], position: int, wanted: int, features: Floats | None = None) -> Output:
+    def forward(
+        self, state: _State, token_ids: Sequence[int], position: int, wanted: int, features: Floats | None = None
+    ) -> Output:
         llama.llama_memory_seq_rm(llama.llama_get_memory(self._handle), 0, position, -1)
         batch, first_wanted = self._batch, len(token_ids) - wanted
         batch.n_tokens = len(token_ids)
@@ -99,10 +109,14 @@ class LlamaCppBackend:
             batch.token[index], batch.pos[index], batch.logits[index] = token, position + index, index >= first_wanted
             batch.n_seq_id[index], batch.seq_id[index][0] = 1, 0
         if status := llama.llama_decode(self._handle, batch):
-            raise ComputeError(f"llama.cpp failed on {self.path} with status {status}: {' '.join(_errors)}", path=self.path)
+            raise ComputeError(
+                f"llama.cpp failed on {self.path} with status {status}: {' '.join(_errors)}", path=self.path
+            )
         logits = np.empty((wanted, self.vocabulary), np.float32)
         for row in range(wanted):
-            logits[row] = np.ctypeslib.as_array(llama.llama_get_logits_ith(self._handle, first_wanted + row), (self.vocabulary,))
+            logits[row] = np.ctypeslib.as_array(
+                llama.llama_get_logits_ith(self._handle, first_wanted + row), (self.vocabulary,)
+            )
         return Output(logits)
 
     def traffic(self) -> Traffic:
@@ -115,7 +129,11 @@ class LlamaCppBackend:
 
     def token_bytes(self, token_id: int) -> bytes:
         piece = ctypes.create_string_buffer(1024)
-        return piece.raw[: max(0, llama.llama_token_to_piece(self._vocabulary, token_id, piece, len(piece), 0, True))] if token_id < self.vocabulary else b""
+        return (
+            piece.raw[: max(0, llama.llama_token_to_piece(self._vocabulary, token_id, piece, len(piece), 0, True))]
+            if token_id < self.vocabulary
+            else b""
+        )
 
     def tokenizer(self, metadata: Mapping[str, Any]) -> Tokenizer:
         return _LlamaCppTokenizer(self, metadata)
@@ -127,8 +145,12 @@ class _LlamaCppTokenizer(Tokenizer):
     def __init__(self, backend: LlamaCppBackend, metadata: Mapping[str, Any]) -> None:
         tokens = metadata["tokenizer.ggml.tokens"]
         vocabulary = Vocabulary(tokens, metadata.get("tokenizer.ggml.token_type") or [1] * len(tokens))
-        settings = gguf_settings(metadata, backend.path, vocabulary, bool(llama.llama_vocab_get_add_bos(backend._vocabulary)))
-        settings.end_ids = [index for index in range(len(tokens)) if llama.llama_vocab_is_eog(backend._vocabulary, index)]
+        settings = gguf_settings(
+            metadata, backend.path, vocabulary, bool(llama.llama_vocab_get_add_bos(backend._vocabulary))
+        )
+        settings.end_ids = [
+            index for index in range(len(tokens)) if llama.llama_vocab_is_eog(backend._vocabulary, index)
+        ]
         super().__init__(vocabulary.lookup_only(), settings)
         self._backend = backend
 

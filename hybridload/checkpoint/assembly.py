@@ -48,7 +48,9 @@ def named_like(pattern: str) -> Callable[[Table, Supply], Items]:
             listed = table.usual(entry.convention, entry.parts[0].name) is entry
             for item, name in enumerate(entry.names()):
                 if name == pattern or (listed and matches(name)):
-                    chosen += [(part.name, each) for part in entry.parts for each in ([item] if entry.per_item else every)]
+                    chosen += [
+                        (part.name, each) for part in entry.parts for each in ([item] if entry.per_item else every)
+                    ]
         return chosen
 
     return choose
@@ -96,9 +98,14 @@ def _with_stored_vocabulary(identity: Identity, sources: Sequence[Source], notes
     for source in sources:
         for tensor in (source.tensors[name] for name in names if name in source.tensors):
             rows, expected = tensor.shape[0] if tensor.shape else 0, identity.spec.vocabulary
-            if expected < rows <= limits.WIDTH or (source.format == "gguf" and expected - 1024 < rows < expected and rows):
+            if expected < rows <= limits.WIDTH or (
+                source.format == "gguf" and expected - 1024 < rows < expected and rows
+            ):
                 notes.append(f"{tensor.name} has {rows:,} rows, where {identity.origin} says {expected:,}.")
-                identity.spec, identity.values = replace(identity.spec, vocabulary=rows), {**identity.values, "vocab_size": rows}
+                identity.spec, identity.values = (
+                    replace(identity.spec, vocabulary=rows),
+                    {**identity.values, "vocab_size": rows},
+                )
             return
 
 
@@ -126,9 +133,13 @@ def _add(assembly: Assembly, addition: Addition, layers: int) -> None:
     if assembly.tied or (own.spec and own.spec.tied):
         _lend_tied(offered)
     if not items:
-        assembly.problems.append(f"{addition.option} matches no tensor of this model. See `hybridload inspect --tensors`.")
+        assembly.problems.append(
+            f"{addition.option} matches no tensor of this model. See `hybridload inspect --tensors`."
+        )
     if lacking := dict.fromkeys(part for part, item in items if not offered[part][item]):
-        assembly.problems.append(f"{addition.option} asks {source.label} for {validation.folded(lacking)}, which it lacks.")
+        assembly.problems.append(
+            f"{addition.option} asks {source.label} for {validation.folded(lacking)}, which it lacks."
+        )
     still_tied = assembly.tied and offered[EMBEDDING][0] is offered[HEAD][0]
     for part, item in items:
         for name in (EMBEDDING, HEAD) if still_tied and part in (EMBEDDING, HEAD) else (part,):
@@ -181,7 +192,9 @@ def assemble(
     borrowed = identity is not None
     if identity is None:  # a source without a config, such as a merged file, takes one from the others
         identity = identify(next((each for each in sources if each.format == "gguf" or each.config), main), overrides)
-    assembly = Assembly(name, sources, identity, list(sources), problems=list(identity.problems), notes=list(identity.notes))
+    assembly = Assembly(
+        name, sources, identity, list(sources), problems=list(identity.problems), notes=list(identity.notes)
+    )
     for source in sources:
         assembly.errors += source.errors
         assembly.problems += source.problems

@@ -123,8 +123,14 @@ class Checkpoint(Mapping[str, Weight]):
     def _generation_config(self) -> dict[str, Any]:
         """As generation_config.json has it."""
         settings, id_of = self.tokenizer._settings, self.tokenizer._pipeline.token_to_id
-        named = {f"{name}_id": id_of(settings.named[name]) for name in ("bos_token", "pad_token") if name in settings.named}
-        sampling = {name: value for name, value in settings.sampling.items() if settings.sampling.get("do_sample") or name == "repetition_penalty"}
+        named = {
+            f"{name}_id": id_of(settings.named[name]) for name in ("bos_token", "pad_token") if name in settings.named
+        }
+        sampling = {
+            name: value
+            for name, value in settings.sampling.items()
+            if settings.sampling.get("do_sample") or name == "repetition_penalty"
+        }
         ends = list(dict.fromkeys([*settings.end_ids, *sorted(self._end_ids)]))
         return {**named, "eos_token_id": ends or None, **sampling}
 

@@ -18,8 +18,14 @@ Assemble = Callable[[Source, Sequence[Addition]], Assembly]
 def _wanted_sets(location: Location) -> list[FileSet]:
     sets = location.sets
     if not sets:
-        remedy = "It has a config, so its weights were probably not downloaded." if (location.folder / "config.json").exists() else "Check the path."
-        raise SourceNotFoundError(f"{location.name} holds no GGUF, safetensors or PyTorch weights. {remedy}", path=location.folder)
+        remedy = (
+            "It has a config, so its weights were probably not downloaded."
+            if (location.folder / "config.json").exists()
+            else "Check the path."
+        )
+        raise SourceNotFoundError(
+            f"{location.name} holds no GGUF, safetensors or PyTorch weights. {remedy}", path=location.folder
+        )
     if location.selector:
         wanted, reason = filesets.selected(location.name, sets, location.selector), "it was not selected"
     elif any(each.format == "safetensors" for each in sets):
@@ -57,7 +63,9 @@ def _combined(sources: Sequence[Source], assemble: Assemble) -> Assembly | None:
     held = [set(everything_held(assembly.table, match.supply)) for match in matches]
     if any(match.surplus for match in matches) or any(first & second for first, second in combinations(held, 2)):
         return None
-    assembly.notes.append(f"No file is a whole model, so {' and '.join(each.files.label for each in sources)} are combined.")
+    assembly.notes.append(
+        f"No file is a whole model, so {' and '.join(each.files.label for each in sources)} are combined."
+    )
     return assembly
 
 
@@ -75,13 +83,20 @@ def _prefer(location: Location, candidates: list[Assembly], among: list[FileSet]
     if copies and precise:
         best = max(candidates, key=lambda each: (round(each.bits_per_weight), each.sources[0].format != "gguf"))
         reason = "a more precise copy is here"
-        best.notes.append(f"{location.name} holds several copies; using the most precise, {best.sources[0].files.label}.")
-    elif len(candidates) == len(by_format) == 2 and by_format[False].sources[0].files.is_top_level > by_format[True].sources[0].files.is_top_level:
+        best.notes.append(
+            f"{location.name} holds several copies; using the most precise, {best.sources[0].files.label}."
+        )
+    elif (
+        len(candidates) == len(by_format) == 2
+        and by_format[False].sources[0].files.is_top_level > by_format[True].sources[0].files.is_top_level
+    ):
         best, reason = by_format[False], "it is in a subfolder"
     elif copies and len(candidates) == len(by_format) == 2:
         best, reason = by_format[True], "the GGUF is preferred"
         other = by_format[False].sources[0].format
-        best.notes.append(f"{location.name} holds the model in two formats; using the GGUF. For the other, select {other!r}.")
+        best.notes.append(
+            f"{location.name} holds the model in two formats; using the GGUF. For the other, select {other!r}."
+        )
     else:
         raise filesets.ambiguous(location.name, [each.sources[0].files for each in candidates], among)
     location.ignored |= {each.sources[0].files.label: reason for each in candidates if each is not best}
@@ -93,7 +108,11 @@ def choose(location: Location, assemble: Assemble, *, own_config: bool = True, p
     among = [each for each in location.sets if each in (source.files for source in sources) or location.selector]
     assemblies = [assemble(source, []) for source in sources]
     # A GGUF of an unknown family cannot be checked, but is a model all the same.
-    whole = [each for each in assemblies if each.is_whole or (each.sources[0].format == "gguf" and each.unsupported and not each.problems)]
+    whole = [
+        each
+        for each in assemblies
+        if each.is_whole or (each.sources[0].format == "gguf" and each.unsupported and not each.problems)
+    ]
     if len(assemblies) == 1:
         chosen = assemblies[0]
     elif whole:
@@ -101,7 +120,9 @@ def choose(location: Location, assemble: Assemble, *, own_config: bool = True, p
         for each in assemblies:
             if each not in whole:
                 source = each.sources[0]
-                location.ignored[source.files.label] = "it is not a whole model" if source.is_sound else "it is damaged or incomplete"
+                location.ignored[source.files.label] = (
+                    "it is not a whole model" if source.is_sound else "it is damaged or incomplete"
+                )
                 if not source.is_sound:
                     chosen.warnings.append(f"{source.files.label} is ignored: {each.all_problems[0]}")
     elif all(source.is_sound for source in sources) and (together := _combined(sources, assemble)):

@@ -45,7 +45,11 @@ def _text_part(config: Mapping[str, Any]) -> dict[str, Any]:
         return {**config, **layer}
     if not isinstance(text := config.get("text_config"), dict):
         return dict(config)
-    return {"model_type": config.get("model_type"), **{name: config[name] for name in _INHERITED if name in config}, **text}
+    return {
+        "model_type": config.get("model_type"),
+        **{name: config[name] for name in _INHERITED if name in config},
+        **text,
+    }
 
 
 def _family_of(values: Mapping[str, Any]) -> Family | None:
@@ -68,7 +72,9 @@ def from_config(config: Mapping[str, Any], origin: str, overrides: Mapping[str, 
     reader = identity.config()
     spec = identity.family.describe(reader)
     for name in overrides.keys() - reader.asked - given.keys() - {"eos_token_id"}:
-        reader.problems.append(f"overrides has {name!r}, which a {identity.family.name} config does not. Check its spelling.")
+        reader.problems.append(
+            f"overrides has {name!r}, which a {identity.family.name} config does not. Check its spelling."
+        )
     identity.problems, identity.notes = reader.problems, reader.notes
     identity.spec = None if reader.problems else spec
     if reader.defaults_used:
@@ -81,7 +87,9 @@ def from_metadata(fields: GgufFields, architecture: object, overrides: Mapping[s
     families = [family for family in all_families() if family.architecture == architecture]
     claiming = [family for family in families if family.claims and family.claims(fields)]
     if not (candidates := claiming or [family for family in families if not family.claims]):
-        return Identity(fields.origin, {"model_type": architecture}, unknown=_unknown_architecture(fields.origin, architecture))
+        return Identity(
+            fields.origin, {"model_type": architecture}, unknown=_unknown_architecture(fields.origin, architecture)
+        )
     values = config_from_gguf(candidates[0], fields)
     if fields.problems:
         return Identity(fields.origin, values, candidates[0], problems=fields.problems)

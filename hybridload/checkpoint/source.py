@@ -17,7 +17,9 @@ from hybridload.sources.filesets import FileSet
 # What wrappers put before the names of the language model that they hold.
 _WRAPPERS = (("module.", ""), ("_orig_mod.", ""), ("language_model.", ""), ("model.language_model.", "model."))
 _WITHOUT_MODEL = ("layers.", "embed_tokens.", "norm.")
-_OTHER_MODALITIES = re.compile(r"(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|mm_projector|audio_tower)\.")
+_OTHER_MODALITIES = re.compile(
+    r"(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|mm_projector|audio_tower)\."
+)
 _KINDS = {"adapter": "an adapter", "mmproj": "a vision projector", "imatrix": "an importance matrix"}
 
 
@@ -68,7 +70,9 @@ class Source:
             return "an adapter" if any(".lora_A" in name for name in self.stored) else None
         if self.metadata.get("general.architecture") == "clip":
             return _KINDS["mmproj"]
-        return _KINDS.get(str(self.metadata.get("general.type")), None if self.stored else "a vocabulary without weights")
+        return _KINDS.get(
+            str(self.metadata.get("general.type")), None if self.stored else "a vocabulary without weights"
+        )
 
     def close(self) -> None:
         for header in self.headers:
@@ -97,7 +101,9 @@ def _check_split(source: Source) -> None:
             f"{source.path} is one of {count} parts. Give them their original names, which end like "
             f"-00001-of-{count:05}.gguf, and keep them in one folder."
         )
-    elif total != len(source.stored) or [each.metadata.get("split.no") for each in source.headers] != list(range(count)):
+    elif total != len(source.stored) or [each.metadata.get("split.no") for each in source.headers] != list(
+        range(count)
+    ):
         source.problems.append(f"The parts of {source.path} do not belong together. Download them all again.")
 
 
@@ -116,7 +122,9 @@ def _read_headers(source: Source) -> None:
     for header in source.headers:
         if twice := source.stored.keys() & header.tensors.keys():
             other = source.stored[min(twice)].storage.path
-            source.problems.append(f"{header.file.path} and {other} both hold {listed(sorted(twice), 2)}. Remove one of them.")
+            source.problems.append(
+                f"{header.file.path} and {other} both hold {listed(sorted(twice), 2)}. Remove one of them."
+            )
         source.stored |= header.tensors
 
 
@@ -133,9 +141,13 @@ def read_source(folder: Path, files: FileSet, *, own_config: bool = True) -> Sou
             source.errors.append(error)
     if source.is_sound and files.index and files.promised != source.stored.keys():
         differing = listed(sorted(files.promised ^ source.stored.keys()), 2)
-        source.warnings.append(f"{folder / files.index} and the shards disagree about {differing}. The shards are believed.")
+        source.warnings.append(
+            f"{folder / files.index} and the shards disagree about {differing}. The shards are believed."
+        )
     if scheme := foreign_scheme(source.config or {}, source.stored):
         source.problems.append(unsupported_scheme(source.path, scheme))
     else:
-        source.tensors = _plain_names(join_companions(source.stored, source.config or {}, source.problems), source.notes)
+        source.tensors = _plain_names(
+            join_companions(source.stored, source.config or {}, source.problems), source.notes
+        )
     return source

@@ -82,7 +82,9 @@ def survey(path: PathLike, options: SourceOptions, *, to_run: bool = False, prec
     for source, option, choose_items in wishes:
         parts, _ = further[source]
         if len(parts) > 1:
-            raise OptionError(f"{option} names {source}, whose model is in several files. Name one of them.", option=option)
+            raise OptionError(
+                f"{option} names {source}, whose model is in several files. Name one of them.", option=option
+            )
         asked.append(Addition(parts[0], option, choose_items))
 
     def assemble_with_options(main: Source, others: Sequence[Addition]) -> Assembly:

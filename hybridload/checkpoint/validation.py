@@ -19,7 +19,9 @@ def folded(names: Iterable[str], most: int = 6) -> str:
     by_pattern = defaultdict(list)
     for name in names:
         by_pattern[_NUMBER.sub("N", name)].append(name)
-    return listed((alike[0] + (f" (and {len(alike) - 1:,} like it)" if alike[1:] else "") for alike in by_pattern.values()), most)
+    return listed(
+        (alike[0] + (f" (and {len(alike) - 1:,} like it)" if alike[1:] else "") for alike in by_pattern.values()), most
+    )
 
 
 def holdings_of(supply: Supply) -> list[Holding]:
@@ -110,7 +112,9 @@ def disagreement(main: Identity, other: Identity) -> str | None:
     if not (main.family and main.spec and other.family and other.spec):
         return None
     facts = {
-        "family": (main.family.name, other.family.name) if main.family.architecture != other.family.architecture else (0, 0),
+        "family": (main.family.name, other.family.name)
+        if main.family.architecture != other.family.architecture
+        else (0, 0),
         "layers": (len(main.spec.layers), len(other.spec.layers)),
         "hidden size": (main.spec.hidden, other.spec.hidden),
         "attention heads": (main.config().get("num_attention_heads"), other.config().get("num_attention_heads")),

@@ -80,7 +80,9 @@ class Weight:
         """The packed bytes, read-only, as uint8 [..., bytes of a row]. Separate scales, such as FP8's, are left out."""
         if self._whole and self._whole.type.block_bytes and self._whole.type.name != "F4_E2M1":
             data = self._whole.data()
-        elif self.type != "mixed" and all(view.is_packed and view.type and view.type.block_bytes for view in self._views()):
+        elif self.type != "mixed" and all(
+            view.is_packed and view.type and view.type.block_bytes for view in self._views()
+        ):
             parts = [view.packed() for view in self._views()]
             data = np.concatenate(parts) if parts[1:] else parts[0]
         else:

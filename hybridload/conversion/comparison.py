@@ -7,7 +7,12 @@ import numpy as np
 
 from hybridload.checkpoint.checkpoint import Checkpoint
 from hybridload.checkpoint.parts import Parts
-from hybridload.conversion.differences import TensorDifference, spec_differences, tensor_difference, tokenizer_differences
+from hybridload.conversion.differences import (
+    TensorDifference,
+    spec_differences,
+    tensor_difference,
+    tokenizer_differences,
+)
 from hybridload.errors import OptionError, SourceNotFoundError
 from hybridload.formats.stored import Floats
 from hybridload.loading.devices import Placement
@@ -57,7 +62,11 @@ def _logits(checkpoint: Checkpoint, ids: list[int]) -> Floats:
 
 def _views(parts: Parts, name: str, rows: int) -> list[View]:
     """Without the padding of the vocabulary, which one of them may have cut."""
-    return [parts.view(name).take(range(rows))] if name in (EMBEDDING, HEAD) and not parts.spec.eagle else parts.views(name)
+    return (
+        [parts.view(name).take(range(rows))]
+        if name in (EMBEDDING, HEAD) and not parts.spec.eagle
+        else parts.views(name)
+    )
 
 
 def _tensor_differences(first: Parts, second: Parts, names: list[str], rows: int) -> Iterator[TensorDifference]:
@@ -70,7 +79,10 @@ def _tensor_differences(first: Parts, second: Parts, names: list[str], rows: int
 
 
 def compare(first: Checkpoint, second: Checkpoint, text: str | None = None) -> Comparison:
-    files = [{header.file.identity for source in each._assembly.sources for header in source.headers} for each in (first, second)]
+    files = [
+        {header.file.identity for source in each._assembly.sources for header in source.headers}
+        for each in (first, second)
+    ]
     if files[0] == files[1] and first.config == second.config:
         raise OptionError(
             f"Both names lead to {first._assembly.sources[0].label}, which cannot differ from itself. "
@@ -80,16 +92,27 @@ def compare(first: Checkpoint, second: Checkpoint, text: str | None = None) -> C
     ours, theirs = first._parts, second._parts
     rows = min(ours.spec.vocabulary, theirs.spec.vocabulary)
     try:
-        largest = min(max(ours.spec.vocabulary, theirs.spec.vocabulary), max(first.tokenizer._size, second.tokenizer._size))
+        largest = min(
+            max(ours.spec.vocabulary, theirs.spec.vocabulary), max(first.tokenizer._size, second.tokenizer._size)
+        )
         tokenizer = tokenizer_differences(first.tokenizer, second.tokenizer, rows if largest - rows < 2 else largest)
     except SourceNotFoundError:
         tokenizer = None
-    names = [{part.name: None for part in parts if part.name != HEAD or not (ours.tied and theirs.tied)} for parts in (ours, theirs)]
-    result = Comparison(spec_differences(ours.spec, theirs.spec), tokenizer, unpaired=sorted(names[0].keys() ^ names[1].keys()))
+    names = [
+        {part.name: None for part in parts if part.name != HEAD or not (ours.tied and theirs.tied)}
+        for parts in (ours, theirs)
+    ]
+    result = Comparison(
+        spec_differences(ours.spec, theirs.spec), tokenizer, unpaired=sorted(names[0].keys() ^ names[1].keys())
+    )
     shared = [name for name in names[0] if name in names[1]]
-    result.tensors = sorted(_tensor_differences(ours, theirs, shared, rows), key=lambda each: (each.is_same, -each.error))
+    result.tensors = sorted(
+        _tensor_differences(ours, theirs, shared, rows), key=lambda each: (each.is_same, -each.error)
+    )
     if text is not None:
-        ids = first.tokenizer.encode(text)[: min(MOST_TOKENS, *(longest_context(each.spec, None) for each in (ours, theirs)))]
+        ids = first.tokenizer.encode(text)[
+            : min(MOST_TOKENS, *(longest_context(each.spec, None) for each in (ours, theirs)))
+        ]
         if not ids:
             raise OptionError("The text for comparing logits is empty.", option="text")
         reference, other = (_logits(each, ids)[:, :rows] for each in (first, second))

@@ -23,7 +23,9 @@ _LARGEST_TO_DIAGNOSE = 2**26
 def _differences(path: str, first: Any, second: Any) -> Iterator[str]:
     if dataclasses.is_dataclass(first) and type(first) is type(second):
         for field in dataclasses.fields(first):
-            yield from _differences(f"{path}.{field.name}".lstrip("."), getattr(first, field.name), getattr(second, field.name))
+            yield from _differences(
+                f"{path}.{field.name}".lstrip("."), getattr(first, field.name), getattr(second, field.name)
+            )
     elif isinstance(first, tuple) and isinstance(second, tuple):
         if len(first) != len(second):
             yield f"{path}: {len(first)} against {len(second)}"
@@ -46,9 +48,16 @@ def spec_differences(first: Spec, second: Spec) -> list[str]:
 
 def tokenizer_differences(first: Tokenizer, second: Tokenizer, rows: int) -> list[str]:
     padding = {*first._settings.unused_ids, *second._settings.unused_ids}
-    pairs = ((index, first._pipeline.id_to_token(index), second._pipeline.id_to_token(index)) for index in range(rows) if index not in padding)
+    pairs = (
+        (index, first._pipeline.id_to_token(index), second._pipeline.id_to_token(index))
+        for index in range(rows)
+        if index not in padding
+    )
     unlike = [pair for pair in pairs if pair[1] != pair[2]]
-    found = [f"{len(unlike):,} tokens differ, such as {index}: {ours!r} against {theirs!r}" for index, ours, theirs in unlike[:1]]
+    found = [
+        f"{len(unlike):,} tokens differ, such as {index}: {ours!r} against {theirs!r}"
+        for index, ours, theirs in unlike[:1]
+    ]
     if first.encode(_TEXT) != second.encode(_TEXT):
         found.append("they encode the same text differently")
     if first._settings.templates.get("default", "").strip() != second._settings.templates.get("default", "").strip():
@@ -98,12 +107,18 @@ def _diagnose(first: View, second: View, allowed: float) -> str:
     return ""
 
 
-def tensor_difference(name: str, first: Sequence[View], second: Sequence[View], offset: float = 0.0) -> TensorDifference:
+def tensor_difference(
+    name: str, first: Sequence[View], second: Sequence[View], offset: float = 0.0
+) -> TensorDifference:
     """A stack is as far off as its worst item. `offset` is what a format adds to a norm before rounding it."""
     types = ("/".join(sorted({t.type.name for view in views for t in view.tensors()})) for views in (first, second))
     result = TensorDifference(name, (next(types), next(types)), 0.0, 0.0)
     if (len(first), first[0].shape) != (len(second), second[0].shape):
-        return replace(result, error=math.inf, diagnosis=f"{len(first)} of {list(first[0].shape)} against {len(second)} of {list(second[0].shape)}")
+        return replace(
+            result,
+            error=math.inf,
+            diagnosis=f"{len(first)} of {list(first[0].shape)} against {len(second)} of {list(second[0].shape)}",
+        )
     worst = -1.0
     for ours, theirs in zip(first, second):
         squares = np.zeros(3)

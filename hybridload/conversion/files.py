@@ -14,7 +14,12 @@ import numpy as np
 from hybridload.conversion.tensors import Output
 
 _GGUF_ALIGNMENT = 32
-_VALUE_TYPES = {bool: gguf.GGUFValueType.BOOL, int: gguf.GGUFValueType.UINT32, float: gguf.GGUFValueType.FLOAT32, str: gguf.GGUFValueType.STRING}
+_VALUE_TYPES = {
+    bool: gguf.GGUFValueType.BOOL,
+    int: gguf.GGUFValueType.UINT32,
+    float: gguf.GGUFValueType.FLOAT32,
+    str: gguf.GGUFValueType.STRING,
+}
 # llama.cpp insists on these keys' own types.
 _SPECIAL_TYPES = {
     "split.no": gguf.GGUFValueType.UINT16,

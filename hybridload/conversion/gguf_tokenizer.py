@@ -17,8 +17,46 @@ log = logging.getLogger(__name__)
 
 # Something of every class that some rule treats in a way of its own.
 _INGREDIENTS = (
-    *("word", "Word", "WORD", "camelCase", "'s", "'LL", "é", "e\u0301", "Ёж", "नमस्ते", "中文", "かな", "한글", "ᲐᲑ", "ა"),
-    *("1", "23", "4567", "٣", "½", ".", ",!", "$", "+=", "/", "_", "（", "。", "😀", " ", " ", "  ", "\t", "\n", "\r\n", "\u00a0"),
+    *(
+        "word",
+        "Word",
+        "WORD",
+        "camelCase",
+        "'s",
+        "'LL",
+        "é",
+        "e\u0301",
+        "Ёж",
+        "नमस्ते",
+        "中文",
+        "かな",
+        "한글",
+        "ᲐᲑ",
+        "ა",
+    ),
+    *(
+        "1",
+        "23",
+        "4567",
+        "٣",
+        "½",
+        ".",
+        ",!",
+        "$",
+        "+=",
+        "/",
+        "_",
+        "（",
+        "。",
+        "😀",
+        " ",
+        " ",
+        "  ",
+        "\t",
+        "\n",
+        "\r\n",
+        "\u00a0",
+    ),
 )
 
 
@@ -42,7 +80,9 @@ def split_rule_of(tokenizer: Tokenizer, whole_words_first: bool) -> str:
             path=tokenizer._settings.origin,
         )
     adds_bos = bool(tokenizer._settings.before)
-    return max(alike, key=lambda rule: (rule.whole_words_first == whole_words_first, rule.adds_bos == adds_bos)).names[0]
+    return max(alike, key=lambda rule: (rule.whole_words_first == whole_words_first, rule.adds_bos == adds_bos)).names[
+        0
+    ]
 
 
 def _tokens(tokenizer: Tokenizer, rows: int, sentencepiece: bool) -> tuple[list[str], list[int]]:
@@ -63,7 +103,10 @@ def _tokens(tokenizer: Tokenizer, rows: int, sentencepiece: bool) -> tuple[list[
             token, kind = f"[PAD{index}]", Kind.UNUSED
         elif index in tokenizer._added:
             control = Kind.UNKNOWN if sentencepiece and token == unknown else Kind.CONTROL
-            token, kind = tokenizer._added[index].content, control if index in tokenizer._control_ids else Kind.USER_DEFINED
+            token, kind = (
+                tokenizer._added[index].content,
+                control if index in tokenizer._control_ids else Kind.USER_DEFINED,
+            )
         else:
             kind = Kind.BYTE if sentencepiece and len(token) == 6 and token.startswith("<0x") else Kind.NORMAL
         tokens.append(token)
@@ -85,14 +128,23 @@ def _vocabulary_keys(tokenizer: Tokenizer, rows: int, pre_tokenizer: str | None)
     document = json.loads(tokenizer._pipeline.to_str())
     model, sentencepiece = document["model"], not tokenizer._is_byte_level
     if model["type"] != "BPE" or (sentencepiece and not model.get("byte_fallback")):
-        raise UnsupportedError(f"The tokenizer of {tokenizer._settings.origin} is neither byte-level nor SentencePiece BPE.")
+        raise UnsupportedError(
+            f"The tokenizer of {tokenizer._settings.origin} is neither byte-level nor SentencePiece BPE."
+        )
     tokens, kinds = _tokens(tokenizer, rows, sentencepiece)
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     if sentencepiece:
         if pre_tokenizer:
-            raise OptionError("`pre_tokenizer` is for byte-level tokenizers, and this one is SentencePiece.", option="pre_tokenizer")
+            raise OptionError(
+                "`pre_tokenizer` is for byte-level tokenizers, and this one is SentencePiece.", option="pre_tokenizer"
+            )
         prefixed = tokenizer._pipeline.encode("a", add_special_tokens=False).tokens[0].startswith(SPACE)
-        keys = {"model": "llama", "pre": "default", "scores": _scores(tokenizer, tokens, merges), "add_space_prefix": prefixed}
+        keys = {
+            "model": "llama",
+            "pre": "default",
+            "scores": _scores(tokenizer, tokens, merges),
+            "add_space_prefix": prefixed,
+        }
     else:
         normalizer = tokenizer._pipeline.normalizer
         keys = {
@@ -104,7 +156,9 @@ def _vocabulary_keys(tokenizer: Tokenizer, rows: int, pre_tokenizer: str | None)
     return keys | {"tokens": tokens, "token_type": kinds}
 
 
-def tokenizer_keys(tokenizer: Tokenizer, rows: int, end_ids: frozenset[int], pre_tokenizer: str | None) -> dict[str, Any]:
+def tokenizer_keys(
+    tokenizer: Tokenizer, rows: int, end_ids: frozenset[int], pre_tokenizer: str | None
+) -> dict[str, Any]:
     settings = tokenizer._settings
     keys = _vocabulary_keys(tokenizer, rows, pre_tokenizer)
     keys |= {"add_bos_token": bool(settings.before), "add_eos_token": bool(settings.after)}
@@ -118,10 +172,16 @@ def tokenizer_keys(tokenizer: Tokenizer, rows: int, end_ids: frozenset[int], pre
         keys.setdefault("eos_token_id", further_ends[0])
     keys |= zip(("eot_token_id", "eom_token_id"), (each for each in further_ends if each != keys["eos_token_id"]))
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {END_IDS_KEY: further_ends}
-    metadata |= {TEMPLATE_KEY + ("" if name == "default" else f".{name}"): text for name, text in settings.templates.items()}
+    metadata |= {
+        TEMPLATE_KEY + ("" if name == "default" else f".{name}"): text for name, text in settings.templates.items()
+    }
     metadata["tokenizer.chat_templates"] = [name for name in settings.templates if name != "default"]
     sampling = settings.sampling if settings.sampling.get("do_sample") else {}
-    sampling = {"temperature": 1.0, **sampling} if sampling else {k: v for k, v in settings.sampling.items() if k == "repetition_penalty"}
+    sampling = (
+        {"temperature": 1.0, **sampling}
+        if sampling
+        else {k: v for k, v in settings.sampling.items() if k == "repetition_penalty"}
+    )
     for name, key in SAMPLING_KEYS.items():
         if name in sampling:
             metadata[f"general.sampling.{key}"] = int(sampling[name]) if name == "top_k" else float(sampling[name])

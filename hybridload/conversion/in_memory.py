@@ -23,11 +23,17 @@ def _outputs(parts: Parts, quant: str) -> dict[tuple[str, int], Output]:
     recipe, outputs = recipe_named(quant, "quant"), {}
     for part in parts:
         # The kernels need attn_k_b transposed, which only floats can be.
-        if not is_quantizable(part.name, part.columns) or part.name.endswith("attn_k_b.weight") or (parts.tied and part.name == HEAD):
+        if (
+            not is_quantizable(part.name, part.columns)
+            or part.name.endswith("attn_k_b.weight")
+            or (parts.tied and part.name == HEAD)
+        ):
             continue
         target = type_for(recipe, part.name, part.columns, parts.spec, parts.tied)
         if target.name in NEED_IMPORTANCE:
-            raise OptionError(f"quant={quant!r} needs an importance matrix. Use `hybridload convert --imatrix`.", option="quant")
+            raise OptionError(
+                f"quant={quant!r} needs an importance matrix. Use `hybridload convert --imatrix`.", option="quant"
+            )
         for item, view in enumerate(parts.views(part.name)):
             if view.type != target and all(tensor.type.block_values == 1 for tensor in view.tensors()):
                 require_quantizer(target)
@@ -63,7 +69,9 @@ def quantized(parts: Parts, options: LoadOptions) -> Parts:
             progress.update(done)
     starts = np.cumsum([0, *(output.size for output in outputs.values())]).tolist()
     replaced = {
-        key: View.of(StoredTensor(key[0], LoadedBytes(memory, output.weight.files[0]), start, output.shape, output.type))
+        key: View.of(
+            StoredTensor(key[0], LoadedBytes(memory, output.weight.files[0]), start, output.shape, output.type)
+        )
         for (key, output), start in zip(outputs.items(), starts)
     }
     if parts.tied and (EMBEDDING, 0) in replaced:

@@ -52,31 +52,54 @@ class Job:
         lines = [f"{format_size(file.size):>10}  {self.folder / file.name}" for file in self.files]
         lines += [f"{format_size(size):>10}  in {counts[name]:,} {name} tensors" for name, size in sizes.most_common()]
         copied = sum(tensor.is_copy for tensor in tensors)
-        return "\n".join([*lines, f"{format_size(self.size):>10}  in all ({self.size:,} bytes); {copied:,} of {len(tensors):,} tensors are copied"])
+        return "\n".join(
+            [
+                *lines,
+                f"{format_size(self.size):>10}  in all ({self.size:,} bytes); {copied:,} of {len(tensors):,} tensors are copied",
+            ]
+        )
 
     def _outdated(self) -> list[Path]:
         """The files of an earlier model at this destination. Anything else there is left alone."""
         if not self.folder.is_dir():
             return []
         if self.is_gguf:
-            pattern = re.compile(re.escape(self.destination.stem) + r"(-\d{5}-of-\d{5})?" + re.escape(self.destination.suffix))
+            pattern = re.compile(
+                re.escape(self.destination.stem) + r"(-\d{5}-of-\d{5})?" + re.escape(self.destination.suffix)
+            )
             return sorted(path for path in self.folder.iterdir() if pattern.fullmatch(path.name))
         ours = {file.name for file in self.files} | set(TOKENIZER_FILES)
-        weights = [path for path in self.folder.iterdir() if filesets.format_of(path.name.removesuffix(filesets.INDEX_ENDING)) == "safetensors"]
+        weights = [
+            path
+            for path in self.folder.iterdir()
+            if filesets.format_of(path.name.removesuffix(filesets.INDEX_ENDING)) == "safetensors"
+        ]
         return sorted({*weights, *(self.folder / name for name in ours if (self.folder / name).exists())})
 
     def check(self) -> None:
         assembly, outdated = self.checkpoint._assembly, self._outdated()
         if any(path.is_dir() for path in outdated) or (self.folder.exists() and not self.folder.is_dir()):
-            raise OptionError(f"{self.destination} is in the way: it is not the kind of thing to be written. Choose another name.", option="destination")
+            raise OptionError(
+                f"{self.destination} is in the way: it is not the kind of thing to be written. Choose another name.",
+                option="destination",
+            )
         read = [header.file.path for source in assembly.sources for header in source.headers]
         read += [Path(self.options.imatrix).expanduser()] if self.options.imatrix else []
-        read += [place / "config.json" if place.is_dir() else place for place in assembly.text_from if isinstance(place, Path)]
+        read += [
+            place / "config.json" if place.is_dir() else place
+            for place in assembly.text_from
+            if isinstance(place, Path)
+        ]
         for path in outdated:
             if path.exists() and any(each.exists() and path.samefile(each) for each in read):
-                raise OptionError(f"{path} is a source of this conversion, and is never overwritten. Choose another destination.", option="destination")
+                raise OptionError(
+                    f"{path} is a source of this conversion, and is never overwritten. Choose another destination.",
+                    option="destination",
+                )
         if outdated and not self.options.force:
-            raise WriteError(f"{listed(outdated, 3)} already exists. To replace it, pass force=True (--force).", path=outdated[0])
+            raise WriteError(
+                f"{listed(outdated, 3)} already exists. To replace it, pass force=True (--force).", path=outdated[0]
+            )
 
     def check_space(self) -> None:
         existing = next(each for each in (self.folder, *self.folder.absolute().parents) if each.exists())
@@ -112,8 +135,14 @@ class Job:
         except WriteError:
             raise
         except OSError as error:
-            remedy = "Make room and run it again" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Check the destination"
-            raise WriteError(f"{self.destination} could not be written: {error.strerror}. {remedy}.", path=self.destination) from error
+            remedy = (
+                "Make room and run it again"
+                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+                else "Check the destination"
+            )
+            raise WriteError(
+                f"{self.destination} could not be written: {error.strerror}. {remedy}.", path=self.destination
+            ) from error
         return [self.folder / file.name for file in self.files]
 
 
@@ -122,14 +151,19 @@ def prepare(source: PathLike, destination: PathLike, options: ConvertOptions, so
     path = Path(destination).expanduser()
     is_gguf = path.suffix.lower() == ".gguf"
     if options.format and is_gguf != (options.format == "gguf"):
-        raise OptionError(f"format={options.format!r} does not go with {path}: a GGUF's name ends in .gguf, and no other does.", option="format")
+        raise OptionError(
+            f"format={options.format!r} does not go with {path}: a GGUF's name ends in .gguf, and no other does.",
+            option="format",
+        )
     with open_whole(source, sources, precise=True) as checkpoint:
         if checkpoint._parts.spec.eagle:
             raise UnsupportedError(f"{source} is an Eagle3 head. It runs as it is, and is not converted.", path=source)
         if is_gguf:
             files = gguf_files(checkpoint, path, options)
         else:
-            files = (ktransformers_files if options.format == "ktransformers" else safetensors_files)(checkpoint, options)
+            files = (ktransformers_files if options.format == "ktransformers" else safetensors_files)(
+                checkpoint, options
+            )
         if twice := [tensor.name for file in files for tensor in file.tensors if tensor.requantizes]:
             log.warning(
                 "%d tensors, such as %s, are already quantized, and lose more by being quantized again. "

@@ -25,7 +25,10 @@ def _ggml() -> Callable[..., int]:
     name = "libggml-base.dylib" if sys.platform == "darwin" else "libggml-base.so"
     function = ctypes.CDLL(str(Path(llama_cpp.__file__).parent / "lib" / name)).ggml_quantize_chunk
     pointer, count = ctypes.c_void_p, ctypes.c_int64
-    function.argtypes, function.restype = (ctypes.c_int, pointer, pointer, count, count, count, pointer), ctypes.c_size_t
+    function.argtypes, function.restype = (
+        (ctypes.c_int, pointer, pointer, count, count, count, pointer),
+        ctypes.c_size_t,
+    )
     return function
 
 

@@ -53,7 +53,9 @@ RECIPES = {
     "Q5_1": Recipe(9, "Q5_1"),
     "Q2_K": Recipe(10, "Q2_K", values="Q3_K", shared_values="Q4_K", attention_output="Q3_K", down="Q3_K"),
     "Q3_K_S": Recipe(11, "Q3_K"),
-    "Q3_K_M": Recipe(12, "Q3_K", values="Q4_K", attention_output="Q4_K", down="Q4_K", favoured=(lambda i, n: i < n // 16, "Q5_K")),
+    "Q3_K_M": Recipe(
+        12, "Q3_K", values="Q4_K", attention_output="Q4_K", down="Q4_K", favoured=(lambda i, n: i < n // 16, "Q5_K")
+    ),
     "Q3_K_L": Recipe(13, "Q3_K", values="Q5_K", attention_output="Q5_K", down="Q5_K"),
     "Q4_K_S": Recipe(14, "Q4_K", favoured=(_first_eighth, "Q5_K")),
     "Q4_K_M": Recipe(15, "Q4_K", favoured=(_ends_and_every_third, "Q6_K")),
@@ -109,10 +111,15 @@ def _wanted(recipe: Recipe, gguf_name: str, spec: Spec, tied: bool) -> str:
     if is_values:
         shared = isinstance(mixer, Attention) and mixer.heads >= 4 * mixer.kv_heads
         options += filter(None, [recipe.values, recipe.shared_values if shared else None])
-    options += filter(None, [recipe.down if is_down else None, recipe.attention_output if kind == "attn_output" else None])
+    options += filter(
+        None, [recipe.down if is_down else None, recipe.attention_output if kind == "attn_output" else None]
+    )
     if recipe.favoured and (is_values or is_down) and recipe.favoured[0](int(index), len(spec.layers)):
         options.append(recipe.favoured[1])
-    if spec.expert_count == 8 and kind in ("attn_k", "attn_v"):  # beside a few large experts, these bits are nearly free
+    if spec.expert_count == 8 and kind in (
+        "attn_k",
+        "attn_v",
+    ):  # beside a few large experts, these bits are nearly free
         options.append("Q8_0")
     return max(options, key=lambda name: TYPES[name].block_bytes / TYPES[name].block_values)
 

@@ -50,7 +50,9 @@ class Staging:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(self._lock)
-            raise OptionError(f"Another conversion is writing to {self.folder}. Wait for it.", option="destination") from None
+            raise OptionError(
+                f"Another conversion is writing to {self.folder}. Wait for it.", option="destination"
+            ) from None
         except OSError:
             pass  # some network file systems have no locks
         if self._whole.exists():
@@ -79,7 +81,9 @@ class Staging:
 
     def commit(self, outdated: Sequence[Path]) -> None:
         with _uninterrupted():
-            (listing := self._root / "listing").write_bytes(b"\0".join(bytes(path.relative_to(self.folder)) for path in outdated))
+            (listing := self._root / "listing").write_bytes(
+                b"\0".join(bytes(path.relative_to(self.folder)) for path in outdated)
+            )
             listing.replace(self._whole)
             self._move_in()
 

@@ -33,7 +33,9 @@ def is_copyable(view: View, target: TensorType) -> bool:
 
 def constant(name: str, values: np.ndarray, type_name: str, origin: Weight) -> "Output":
     storage = LoadedBytes(np.ascontiguousarray(values).reshape(-1).view(np.uint8), origin.files[0])
-    return Output(name, Weight._as_stored(name, StoredTensor(name, storage, 0, values.shape, TYPES[type_name])), TYPES[type_name])
+    return Output(
+        name, Weight._as_stored(name, StoredTensor(name, storage, 0, values.shape, TYPES[type_name])), TYPES[type_name]
+    )
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,12 @@ class Output:
         if is_copyable(slab, self.type):
             return slab.packed().ravel()
         values = slab.values()
-        if self.type.name != "F32" and not max(values.max(), -values.min()) <= (65504 if self.type.name == "F16" else 3e38):
-            fault = "too large for F16. Use BF16" if np.isfinite(values).all() else "that are not finite. Download it again"
+        if self.type.name != "F32" and not max(values.max(), -values.min()) <= (
+            65504 if self.type.name == "F16" else 3e38
+        ):
+            fault = (
+                "too large for F16. Use BF16" if np.isfinite(values).all() else "that are not finite. Download it again"
+            )
             raise FormatError.at(self.weight.files[0], f"has values in {self.name} {fault}.")
         return quantize(values, self.type, importance)
 

@@ -20,14 +20,24 @@ from hybridload.schema.metadata import gguf_from_config
 from hybridload.schema.tensors import EMBEDDING, HEAD
 
 _QUANTIZATION_VERSION = 2
-_DESCRIPTIVE = ("general.name", "general.basename", "general.finetune", "general.license", "general.base_model", "general.size_label")
+_DESCRIPTIVE = (
+    "general.name",
+    "general.basename",
+    "general.finetune",
+    "general.license",
+    "general.base_model",
+    "general.size_label",
+)
 
 
 def _check_faithful(checkpoint: Checkpoint, family: Family, keys: Mapping[str, Any], outputs: list[Output]) -> None:
     """Reads the new metadata back. What GGUF has no key for must not be lost in silence."""
     sample = next(outputs[0].weight._view_of(0).tensors())
     tensors = {each.name: each.weight._whole if each.name.startswith("rope_") else None for each in outputs}
-    described = {each.name: tensors[each.name] or StoredTensor(each.name, sample.storage, 0, each.shape, each.type) for each in outputs}
+    described = {
+        each.name: tensors[each.name] or StoredTensor(each.name, sample.storage, 0, each.shape, each.type)
+        for each in outputs
+    }
     reread = identity.from_metadata(GgufFields(keys, "The GGUF", described), family.architecture)
     lost = spec_differences(checkpoint._parts.spec, reread.spec) if reread.spec else reread.problems
     if lost:
@@ -82,7 +92,8 @@ def gguf_files(checkpoint: Checkpoint, destination: Path, options: ConvertOption
         gguf_file(
             f"{destination.stem}-{number + 1:05}-of-{len(groups):05}{destination.suffix}",
             family.architecture,
-            (metadata if number == 0 else {}) | {"split.no": number, "split.count": len(groups), "split.tensors.count": len(outputs)},
+            (metadata if number == 0 else {})
+            | {"split.no": number, "split.count": len(groups), "split.tensors.count": len(outputs)},
             group,
         )
         for number, group in enumerate(groups)

@@ -33,7 +33,8 @@ def _float_type(checkpoint: Checkpoint, options: ConvertOptions) -> TensorType:
     if options.recipe:
         if options.recipe.base not in FLOATS:
             raise OptionError(
-                f"Safetensors cannot hold {options.type}. Choose from {', '.join(FLOATS)}, or end the destination in .gguf.", option="type"
+                f"Safetensors cannot hold {options.type}. Choose from {', '.join(FLOATS)}, or end the destination in .gguf.",
+                option="type",
             )
         return TYPES[options.recipe.base]
     sizes = Counter[str]()
@@ -82,7 +83,11 @@ def _config_file(checkpoint: Checkpoint, usual: TensorType, *, keep_fp8: bool) -
     assert identity.family is not None
     dropped = {"torch_dtype", "transformers_version", "_name_or_path", *(() if keep_fp8 else ("quantization_config",))}
     config: dict[str, Any] = {name: value for name, value in identity.values.items() if name not in dropped}
-    config |= {"architectures": [identity.family.class_name], "dtype": _TORCH_NAMES[usual.name], "tie_word_embeddings": parts.tied}
+    config |= {
+        "architectures": [identity.family.class_name],
+        "dtype": _TORCH_NAMES[usual.name],
+        "tie_word_embeddings": parts.tied,
+    }
     config["model_type"] = identity.family.model_types[0]
     if identity.family.name != "minicpm":  # transformers has a class of its own, and the code is not copied
         config.pop("auto_map", None)
@@ -91,19 +96,35 @@ def _config_file(checkpoint: Checkpoint, usual: TensorType, *, keep_fp8: bool) -
 
 def safetensors_files(checkpoint: Checkpoint, options: ConvertOptions) -> list[File]:
     if options.experts_type or options.imatrix or options.pre_tokenizer:
-        raise OptionError("`experts_type`, `imatrix` and `pre_tokenizer` do not apply to plain safetensors.", option="experts_type")
+        raise OptionError(
+            "`experts_type`, `imatrix` and `pre_tokenizer` do not apply to plain safetensors.", option="experts_type"
+        )
     usual = _float_type(checkpoint, options)
-    outputs = [_float_output(name, entry, checkpoint[name], usual, options) for entry in checkpoint._entries("hf") for name in entry.names()]
+    outputs = [
+        _float_output(name, entry, checkpoint[name], usual, options)
+        for entry in checkpoint._entries("hf")
+        for name in entry.names()
+    ]
     groups = shards(outputs, options.shard_bytes or _SHARD_BYTES)
-    files = [safetensors_file(f"model-{number + 1:05}-of-{len(groups):05}.safetensors", group) for number, group in enumerate(groups)]
+    files = [
+        safetensors_file(f"model-{number + 1:05}-of-{len(groups):05}.safetensors", group)
+        for number, group in enumerate(groups)
+    ]
     index = {
         "metadata": {"total_size": sum(output.size for output in outputs)},
         "weight_map": {output.name: file.name for file in files for output in file.tensors},
     }
-    return [*files, json_file("model.safetensors.index.json", index), *_text_files(checkpoint), _config_file(checkpoint, usual, keep_fp8=False)]
+    return [
+        *files,
+        json_file("model.safetensors.index.json", index),
+        *_text_files(checkpoint),
+        _config_file(checkpoint, usual, keep_fp8=False),
+    ]
 
 
-def _merged_outputs(checkpoint: Checkpoint, name: str, entry: Entry, usual: TensorType, options: ConvertOptions) -> Iterator[Output]:
+def _merged_outputs(
+    checkpoint: Checkpoint, name: str, entry: Entry, usual: TensorType, options: ConvertOptions
+) -> Iterator[Output]:
     """`name` is a GGUF name, and `entry` the Hugging Face layout that it gets."""
     weight = checkpoint[entry.name]
     stored = weight._whole
@@ -119,14 +140,23 @@ def ktransformers_files(checkpoint: Checkpoint, options: ConvertOptions) -> list
     """Routed experts as GGUF bytes, everything else as in transformers but under GGUF's names; a file for each layer."""
     table, usual = checkpoint._parts.table, _float_type(checkpoint, options)
     if not checkpoint._parts.spec.expert_count or options.split_size:
-        raise OptionError("The ktransformers layout is for models with experts, and has a file for each layer.", option="format")
+        raise OptionError(
+            "The ktransformers layout is for models with experts, and has a file for each layer.", option="format"
+        )
     outputs: list[Output] = []
     for entry in [*checkpoint._entries("gguf"), *([table.usual("gguf", HEAD)] if checkpoint._parts.tied else [])]:
         part = entry.parts[0]
         if part.is_expert and part.columns:
             packed = gguf_output(checkpoint, entry, options)
             outputs.append(Output(packed.name, packed.weight, packed.type, packed.importance, flat=True))
-            outputs.append(constant(entry.name.replace(".weight", ".ggml_type"), np.array(packed.type.ggml_id, np.int64), "I64", packed.weight))
+            outputs.append(
+                constant(
+                    entry.name.replace(".weight", ".ggml_type"),
+                    np.array(packed.type.ggml_id, np.int64),
+                    "I64",
+                    packed.weight,
+                )
+            )
         elif not entry.name.endswith("attn_v_b.weight"):
             layout = table.usual("hf", part.name)
             if layout.parts != entry.parts and not entry.name.endswith("attn_k_b.weight"):
@@ -135,6 +165,9 @@ def ktransformers_files(checkpoint: Checkpoint, options: ConvertOptions) -> list
     by_layer = defaultdict(list)
     for output in outputs:
         by_layer[int(match[1]) + 1 if (match := LAYER.match(output.name)) else 0].append(output)
-    files = [safetensors_file(f"model-{number:05}-of-{len(by_layer) - 1:05}.safetensors", by_layer[number]) for number in sorted(by_layer)]
+    files = [
+        safetensors_file(f"model-{number:05}-of-{len(by_layer) - 1:05}.safetensors", by_layer[number])
+        for number in sorted(by_layer)
+    ]
     keep_fp8 = any(output.type.name == "F8_E4M3" for output in outputs)
     return [*files, *_text_files(checkpoint), _config_file(checkpoint, usual, keep_fp8=keep_fp8)]

@@ -26,7 +26,11 @@ class Decoder(Generic[Value]):
                 copies[index] = ops.join(x)
             with ops.scope():
                 mixed = self.mix(at, layer.mixer, self.norm(x, at + "attn_norm"))
-                ops.add(x, self.norm(mixed, at + "post_attention_norm") if layer.output_norms else mixed, spec.residual_scale)
+                ops.add(
+                    x,
+                    self.norm(mixed, at + "post_attention_norm") if layer.output_norms else mixed,
+                    spec.residual_scale,
+                )
             if index == len(spec.layers) - 1:  # nothing after this is cached
                 x = ops.keep_wanted(x)
             with ops.scope():
@@ -37,7 +41,9 @@ class Decoder(Generic[Value]):
 
     def logits(self, x: Value) -> None:
         spec = self.spec
-        self.ops.result(self.ops.normalize(x, "output_norm", spec.epsilon, spec.norm_offset, 1 / spec.logit_divisor), "output")
+        self.ops.result(
+            self.ops.normalize(x, "output_norm", spec.epsilon, spec.norm_offset, 1 / spec.logit_divisor), "output"
+        )
 
     def norm(self, x: Value, name: str) -> Value:
         return self.ops.normalize(x, name, self.spec.epsilon, self.spec.norm_offset)
@@ -61,11 +67,17 @@ class Decoder(Generic[Value]):
         if block.qk_norm == "whole":
             queries, keys = self.norm(queries, at + "attn_q_norm"), self.norm(keys, at + "attn_k_norm")
         with_gates = ops.split(queries, block.heads)
-        queries, keys, values = ops.columns(with_gates, 0, width), ops.split(keys, block.kv_heads), ops.split(values, block.kv_heads)
+        queries, keys, values = (
+            ops.columns(with_gates, 0, width),
+            ops.split(keys, block.kv_heads),
+            ops.split(values, block.kv_heads),
+        )
         if block.qk_norm == "head":
             queries, keys = self.norm(queries, at + "attn_q_norm"), self.norm(keys, at + "attn_k_norm")
         self.rotate(block.rope, queries, keys)
-        mixed = ops.attend(at, queries, keys, values, block.scale, block.window, at + "attn_sinks" if block.sinks else None)
+        mixed = ops.attend(
+            at, queries, keys, values, block.scale, block.window, at + "attn_sinks" if block.sinks else None
+        )
         if block.gated:
             ops.gate(mixed, ops.columns(with_gates, width, 2 * width), "sigmoid")
         return ops.linear(mixed, at + "attn_output")[0]
@@ -82,12 +94,16 @@ class Decoder(Generic[Value]):
         self.rotate(block.rope, rotary_queries, rotary_key)
         latent = ops.normalize(ops.columns(compressed, 0, block.rank), at + "attn_kv_a_norm", _LATENT_EPSILON)
         latent_queries = ops.linear_by_head(ops.columns(queries, 0, plain), at + "attn_k_b", transposed=True)
-        mixed = ops.attend(at, ops.join(latent_queries, rotary_queries), ops.join(latent, rotary_key), block.rank, block.scale)
+        mixed = ops.attend(
+            at, ops.join(latent_queries, rotary_queries), ops.join(latent, rotary_key), block.rank, block.scale
+        )
         return ops.linear(ops.linear_by_head(mixed, at + "attn_v_b"), at + "attn_output")[0]
 
     def delta_net(self, at: str, block: DeltaNet, x: Value) -> Value:
         ops = self.ops
-        mixed, gates, rates, decays = ops.linear(x, at + "attn_qkv", at + "attn_gate", at + "ssm_beta", at + "ssm_alpha")
+        mixed, gates, rates, decays = ops.linear(
+            x, at + "attn_qkv", at + "attn_gate", at + "ssm_beta", at + "ssm_alpha"
+        )
         recalled = ops.normalize(ops.delta_net(at, block, mixed, rates, decays), at + "ssm_norm", self.spec.epsilon)
         ops.gate(recalled, ops.split(gates, block.value_heads), "silu")
         return ops.linear(recalled, at + "ssm_out")[0]

@@ -35,7 +35,10 @@ class EagleDecoder(Decoder[Value]):
 
     def _step(self, x: Value) -> None:
         ops, layer = self.ops, self.spec.layers[0]
-        embedded, normalized = self.norm(ops.embed("token_embd", 1.0), _LAYER + "attn_norm"), self.norm(x, _LAYER + "attn_norm_2")
+        embedded, normalized = (
+            self.norm(ops.embed("token_embd", 1.0), _LAYER + "attn_norm"),
+            self.norm(x, _LAYER + "attn_norm_2"),
+        )
         mixed = self.mix(_LAYER, layer.mixer, ops.join(embedded, normalized))
         x = normalized if self.eagle.norm_before_residual else x
         ops.add(x, mixed, self.spec.residual_scale)

@@ -57,7 +57,14 @@ class Ops(Protocol[Value]):
         """Turns the first pairs of each head."""
 
     def attend(
-        self, layer: str, queries: Value, keys: Value, values: Value | int, scale: float, window: int = 0, sinks: str | None = None
+        self,
+        layer: str,
+        queries: Value,
+        keys: Value,
+        values: Value | int,
+        scale: float,
+        window: int = 0,
+        sinks: str | None = None,
     ) -> Value:
         """Caches the keys and values, and attends causally. A number means: that many of each key's values."""
 

@@ -22,7 +22,11 @@ EXPERT_KEYS = {
     "topk_group": ("expert_group_used_count", int),
 }
 SOFTMAX, SIGMOID = 1, 2  # GGUF's expert_gating_func
-_KEYS = {**EXPERT_KEYS, "kv_lora_rank": ("attention.kv_lora_rank", int), "qk_rope_head_dim": ("rope.dimension_count", int)}
+_KEYS = {
+    **EXPERT_KEYS,
+    "kv_lora_rank": ("attention.kv_lora_rank", int),
+    "qk_rope_head_dim": ("rope.dimension_count", int),
+}
 
 
 def _experts(config: Config, scoring: str, method: str) -> Experts:
@@ -87,7 +91,9 @@ def routing_from_gguf(fields: GgufFields) -> Fields:
 
 
 def _from_gguf(fields: GgufFields) -> Fields:
-    suffix = "_mla" if fields.has("attention.key_length_mla") else ""  # older files have the real sizes in the plain keys
+    suffix = (
+        "_mla" if fields.has("attention.key_length_mla") else ""
+    )  # older files have the real sizes in the plain keys
     rotary, rope = fields.integer("rope.dimension_count"), rope_from_gguf(fields)
     rope.pop("partial_rotary_factor", None)
     if weight := round(10 * fields.number("rope.scaling.yarn_log_multiplier", 0, zero=True), 6):

@@ -38,7 +38,9 @@ def _table(spec: Spec, naming: Naming) -> Table:
     """A head's names have no "model." on disk; the loader adds it as for any bare decoder."""
     eagle, attention, feed_forward, hidden = spec.eagle, spec.layers[0].mixer, spec.layers[0].feed_forward, spec.hidden
     assert eagle and isinstance(attention, Attention) and isinstance(feed_forward, FeedForward)
-    table = Table(optional={EMBEDDING, HEAD} | ({"d2t"} if eagle.vocabulary == spec.vocabulary else set()), unused={"t2d"})
+    table = Table(
+        optional={EMBEDDING, HEAD} | ({"d2t"} if eagle.vocabulary == spec.vocabulary else set()), unused={"t2d"}
+    )
 
     def in_layer(gguf: str, hf: str, rows: int, columns: int = 0, to_gguf: Transform = UNCHANGED) -> None:
         part = table.row(f"blk.0.{gguf}.weight", f"midlayer.{hf}.weight", rows, columns, to_gguf=to_gguf)
@@ -48,7 +50,11 @@ def _table(spec: Spec, naming: Naming) -> Table:
     if eagle.norm_before_fc:
         table.row("enc.output_norm.weight", "input_norm.weight", 3 * eagle.target_hidden)
     table.row("fc.weight", "fc.weight", hidden, 3 * eagle.target_hidden)
-    for gguf, hf in (("attn_norm", "input_layernorm"), ("attn_norm_2", "hidden_norm"), ("ffn_norm", "post_attention_layernorm")):
+    for gguf, hf in (
+        ("attn_norm", "input_layernorm"),
+        ("attn_norm_2", "hidden_norm"),
+        ("ffn_norm", "post_attention_layernorm"),
+    ):
         in_layer(gguf, hf, hidden)
     for x, heads in (("q", attention.heads), ("k", attention.kv_heads), ("v", attention.kv_heads)):
         order = UNCHANGED if x == "v" else rotary_pairs(heads, attention.width)

@@ -29,7 +29,8 @@ def _describe(config: Config) -> Spec:
     kinds = readers.layer_types(config, "sliding_attention", lambda index: (index + 1) % period > 0)
     feed_forward = FeedForward(config.integer("intermediate_size"), Gating("gelu_tanh"))
     spec = readers.model(
-        config, lambda index: Layer(whole if kinds[index] == "full_attention" else local, feed_forward, output_norms=True)
+        config,
+        lambda index: Layer(whole if kinds[index] == "full_attention" else local, feed_forward, output_norms=True),
     )
     return replace(spec, embedding_scale=math.sqrt(spec.hidden), norm_offset=1.0)
 
@@ -38,7 +39,9 @@ def _from_gguf(fields: GgufFields) -> Fields:
     implied = fields.integer("embedding_length") // fields.integer("attention.head_count")
     local = {"rope_type": "default", "rope_theta": fields.number("rope.freq_base_swa", _LOCAL_THETA)}
     return {
-        "query_pre_attn_scalar": implied if fields.get("block_count") == _LAYERS_OF_27B else fields.integer("attention.key_length"),
+        "query_pre_attn_scalar": implied
+        if fields.get("block_count") == _LAYERS_OF_27B
+        else fields.integer("attention.key_length"),
         "rope_parameters": {"full_attention": rope_from_gguf(fields), "sliding_attention": local},
         "sliding_window_pattern": fields.integer("attention.sliding_window_pattern", 6),
         "sliding_window": fields.get("attention.sliding_window", None),

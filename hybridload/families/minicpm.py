@@ -36,7 +36,11 @@ def _from_gguf(fields: GgufFields) -> Fields:
 
 
 def _to_gguf(config: Config, spec: Spec) -> Fields:
-    return {"embedding_scale": spec.embedding_scale, "residual_scale": spec.residual_scale, "logit_scale": spec.logit_divisor}
+    return {
+        "embedding_scale": spec.embedding_scale,
+        "residual_scale": spec.residual_scale,
+        "logit_scale": spec.logit_divisor,
+    }
 
 
 MINICPM = Family(

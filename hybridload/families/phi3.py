@@ -33,7 +33,9 @@ PHI3 = Family(
     gguf_keys=WINDOW_KEY,
     # transformers lets a default of its own win over the original length in the RoPE block, and slides a window of 0.
     from_gguf=lambda fields: {
-        "original_max_position_embeddings": fields.get("rope.scaling.original_context_length", fields.get("context_length")),
+        "original_max_position_embeddings": fields.get(
+            "rope.scaling.original_context_length", fields.get("context_length")
+        ),
         "sliding_window": fields.get("attention.sliding_window", 0) or None,
     },
     to_gguf=lambda config, spec: {"attention.sliding_window": readers.window(config)},

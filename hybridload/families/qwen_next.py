@@ -29,7 +29,9 @@ def _describe(config: Config, feed_forward_at: Callable[[int], FeedForward | Exp
     full = replace(readers.attention(config), qk_norm="head", gated=True)
     interval = config.integer("full_attention_interval", 4)
     kinds = readers.layer_types(config, "linear_attention", lambda index: (index + 1) % interval > 0)
-    spec = readers.model(config, lambda index: Layer(full if kinds[index] == "full_attention" else linear, feed_forward_at(index)))
+    spec = readers.model(
+        config, lambda index: Layer(full if kinds[index] == "full_attention" else linear, feed_forward_at(index))
+    )
     return replace(spec, norm_offset=1.0)
 
 

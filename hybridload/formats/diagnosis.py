@@ -26,7 +26,9 @@ def impostor(path: Path, start: bytes, expected: str) -> FormatError:
         real = f"{int(size[1]):,} bytes ({format_size(int(size[1]))}) of weights" if size else "the weights"
         found = f"is a Git LFS pointer, standing in for {real}. In its folder, run: git lfs pull --include {path.name}"
     elif text.startswith((b"<!doctype", b"<html", b"<?xml")):
-        found = f"is a web page, not a model: its link led to a page about the file, or to a login. {download_again(path)}"
+        found = (
+            f"is a web page, not a model: its link led to a page about the file, or to a login. {download_again(path)}"
+        )
     elif archive := next((name for magic, name in _ARCHIVES.items() if start.startswith(magic)), None):
         found = f"is a {archive} archive. Unpack it first."
     elif start.startswith(_BEFORE_GGUF):

@@ -145,7 +145,9 @@ class StoredTensor:
         first, end = columns[0] // unit * unit, (columns[-1] // unit + 1) * unit
         stored = self.data().reshape(self.shape[0], -1)[rows.start : rows.stop : rows.step]
         data = np.ascontiguousarray(stored[:, self.type.bytes_of(first) : self.type.bytes_of(end)])
-        return StoredTensor(self.name, LoadedBytes(data.ravel(), self.storage.path), 0, (len(rows), end - first), self.type), first
+        return StoredTensor(
+            self.name, LoadedBytes(data.ravel(), self.storage.path), 0, (len(rows), end - first), self.type
+        ), first
 
     def values(self) -> Floats:
         """Dequantizes all of a tensor that has no scales."""

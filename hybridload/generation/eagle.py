@@ -14,7 +14,9 @@ from hybridload.planning.footprint import CHUNK
 class EagleDraft(Draft):
     """Features wait until a draft is wanted or a chunk is full, so that following costs little while drafting rests."""
 
-    def __init__(self, from_target: Backend, from_itself: Backend, target_ids: Sequence[int], feature_scale: float) -> None:
+    def __init__(
+        self, from_target: Backend, from_itself: Backend, target_ids: Sequence[int], feature_scale: float
+    ) -> None:
         self._from_target, self._from_itself, self._target_ids = from_target, from_itself, target_ids
         self._state, self._scale = from_target.new_state(), np.float32(feature_scale)
         self._tokens: list[int] = []  # as last observed
@@ -50,4 +52,6 @@ class EagleDraft(Draft):
             proposal.append(self._target_ids[output.logits[0].argmax()])
             if len(proposal) == count or output.reported is None:
                 return proposal
-            output = self._from_itself.forward(self._state, proposal[-1:], position + len(proposal) - 1, 1, output.reported[-1:])
+            output = self._from_itself.forward(
+                self._state, proposal[-1:], position + len(proposal) - 1, 1, output.reported[-1:]
+            )

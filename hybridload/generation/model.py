@@ -33,7 +33,9 @@ class _Call:
 class Model:
     """What `hybridload.load` returns. Calls from several threads take turns."""
 
-    def __init__(self, checkpoint: Checkpoint, plan: Plan, engine: Engine, vocabulary: int, chat_template: str | None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, plan: Plan, engine: Engine, vocabulary: int, chat_template: str | None
+    ) -> None:
         self.checkpoint, self.plan = checkpoint, plan
         self._engine, self._vocabulary, self._chat_template = engine, vocabulary, chat_template
 
@@ -110,7 +112,9 @@ class Model:
         try:
             ids = [operator.index(each) for each in token_ids]
         except TypeError:
-            raise OptionError(f"Token ids should be one list of integers, not {token_ids!r:.60}.", option="prompt") from None
+            raise OptionError(
+                f"Token ids should be one list of integers, not {token_ids!r:.60}.", option="prompt"
+            ) from None
         if not ids:
             raise OptionError("The prompt is empty. A model needs at least one token to go on from.", option="prompt")
         if len(ids) > self.plan.context:
@@ -133,8 +137,12 @@ class Model:
         marked = [each for each in self.tokenizer._settings.unused_ids if each < self._vocabulary]
         return [*marked, *range(self.tokenizer._size, self._vocabulary)]
 
-    def _stream(self, prompt: str | Iterable[int], options: Mapping[str, Any], *, split_thinking: bool = True) -> Stream:
+    def _stream(
+        self, prompt: str | Iterable[int], options: Mapping[str, Any], *, split_thinking: bool = True
+    ) -> Stream:
         settings = Settings.of(options, self.tokenizer._settings.sampling)
         ids = self._checked(self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
         text = ReplyText(self.tokenizer, ids, settings.stop, split_thinking=split_thinking)
-        return Stream(self._engine, ids, settings, Sampler(settings, ids, self._unused_ids), text, self.checkpoint._end_ids)
+        return Stream(
+            self._engine, ids, settings, Sampler(settings, ids, self._unused_ids), text, self.checkpoint._end_ids
+        )

@@ -92,7 +92,9 @@ class Sampler:
         if self._seen is not None:
             seen, penalty = logits[self._seen], settings.repetition_penalty
             logits[self._seen] = np.where(seen < 0, seen * penalty, seen / penalty)
-        token = _native.sample(logits, settings.temperature, settings.top_k, settings.top_p, settings.min_p, self._random.random())
+        token = _native.sample(
+            logits, settings.temperature, settings.top_k, settings.top_p, settings.min_p, self._random.random()
+        )
         if token < 0:
             raise ComputeError(
                 "The model's logits are not finite, which usually means damaged weights. "

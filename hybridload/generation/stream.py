@@ -48,9 +48,21 @@ class Stream(Iterator[Piece]):
     """A reply in the making. It computes only while it is iterated over."""
 
     def __init__(
-        self, engine: Engine, prompt: Sequence[int], settings: Settings, sampler: Sampler, text: ReplyText, end_ids: frozenset[int]
+        self,
+        engine: Engine,
+        prompt: Sequence[int],
+        settings: Settings,
+        sampler: Sampler,
+        text: ReplyText,
+        end_ids: frozenset[int],
     ) -> None:
-        self._engine, self._settings, self._sampler, self._text, self._end_ids = engine, settings, sampler, text, end_ids
+        self._engine, self._settings, self._sampler, self._text, self._end_ids = (
+            engine,
+            settings,
+            sampler,
+            text,
+            end_ids,
+        )
         self._tokens, self._prompt_length = list(prompt), len(prompt)
         self._sequence: CachedSequence | None = None
         self._pieces: list[Piece] = []
@@ -98,7 +110,11 @@ class Stream(Iterator[Piece]):
     def _step(self) -> None:
         with self._engine.turns.step(self) as undisturbed:
             runner = self._engine.runner
-            started, traffic, first = time.perf_counter(), runner.backend.traffic(), len(self._tokens) == self._prompt_length
+            started, traffic, first = (
+                time.perf_counter(),
+                runner.backend.traffic(),
+                len(self._tokens) == self._prompt_length,
+            )
             if undisturbed and self._sequence:
                 self._decode(runner, self._sequence)
             else:
@@ -131,7 +147,9 @@ class Stream(Iterator[Piece]):
         started, proposal = time.perf_counter(), []
         if runner.draft and (length := min(runner.pacer.length(), self._room() - 1)):
             proposal = runner.draft.propose(self._tokens, length)
-        if len(sequence.tokens) + 1 < len(self._tokens):  # a rejected draft took linear attention back to its saved state
+        if len(sequence.tokens) + 1 < len(
+            self._tokens
+        ):  # a rejected draft took linear attention back to its saved state
             deque(self._run(runner, sequence, self._tokens[:-1], 0), maxlen=0)
         if proposal:
             sequence.save(briefly=True)

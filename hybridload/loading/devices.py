@@ -28,13 +28,17 @@ class Placement:
 
 def open_gpu(device: str) -> "Gpu":
     if not system.has_nvidia_driver():
-        raise UnavailableError("There is no NVIDIA driver here, so no GPU can be used. Pass device='cpu'.", device=device)
+        raise UnavailableError(
+            "There is no NVIDIA driver here, so no GPU can be used. Pass device='cpu'.", device=device
+        )
     require_extra("torch", "The GPU", "torch")
     try:
         kernels = importlib.import_module("hybridload._cuda")
     except ImportError:
         command = 'HYBRIDLOAD_CUDA=1 pip install ".[torch]"'
-        message = f"The GPU needs hybridload's CUDA extension. With nvcc installed, run in hybridload's folder: {command}"
+        message = (
+            f"The GPU needs hybridload's CUDA extension. With nvcc installed, run in hybridload's folder: {command}"
+        )
         raise UnavailableError(message, device=device) from None
     from hybridload.backends.torch.gpu import cuda_gpu
 
@@ -51,7 +55,9 @@ def fall_back(placement: Placement, options: LoadOptions, error: Exception) -> P
 def place(options: LoadOptions) -> Placement:
     insisted = options.device.startswith("cuda")
     if options.backend == "native" and insisted:
-        raise OptionError("The native back end runs on the CPU only. Leave `backend` out, or pass 'torch'.", option="backend")
+        raise OptionError(
+            "The native back end runs on the CPU only. Leave `backend` out, or pass 'torch'.", option="backend"
+        )
     if options.backend == "torch":
         require_extra("torch", "backend='torch'", "torch")
     on_cpu = Placement("torch" if options.backend == "torch" else "native", insisted=insisted)

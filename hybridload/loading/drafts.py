@@ -47,7 +47,11 @@ def _vocabulary_difference(ours: Tokenizer, theirs: Tokenizer) -> str | None:
     """Models of one series differ in their last few added tokens, which does no harm."""
     for index in range(min(ours._size, theirs._size)):
         first, second = ours._pipeline.id_to_token(index), theirs._pipeline.id_to_token(index)
-        if first != second and not (index in ours._added and index in theirs._added) and index not in ours._settings.unused_ids:
+        if (
+            first != second
+            and not (index in ours._added and index in theirs._added)
+            and index not in ours._settings.unused_ids
+        ):
             if index not in theirs._settings.unused_ids:
                 return f"token {index} is {second!r} in the draft ({theirs._size:,} tokens) and {first!r} in the target ({ours._size:,})"
     if abs(ours._size - theirs._size) > 1024:

@@ -26,7 +26,9 @@ def load_with_llama_cpp(path: PathLike, options: LoadOptions, template: str | No
     if not source.is_sound:
         raise assembly.error()
     if source.format != "gguf" or len(assembly.sources) > 1:
-        raise UnsupportedError(f"llama.cpp reads only a whole GGUF, which {assembly.name} is not. Convert it first.", path=assembly.name)
+        raise UnsupportedError(
+            f"llama.cpp reads only a whole GGUF, which {assembly.name} is not. Convert it first.", path=assembly.name
+        )
     if assembly.problems:  # what our own tables object to is for llama.cpp to judge
         assembly.unsupported, assembly.problems, assembly.identity.spec = assembly.problems, [], None
         assembly.table.entries.clear()
@@ -38,5 +40,17 @@ def load_with_llama_cpp(path: PathLike, options: LoadOptions, template: str | No
         checkpoint.tokenizer = backend.tokenizer(source.metadata)
     weights = Tier(dense=source.files.size)
     gpu, ram = (weights, Tier()) if backend.on_gpu else (Tier(), weights)
-    plan = Plan("llama.cpp", "cuda" if backend.on_gpu else "cpu", threads, backend.context, options.kv_type, gpu, ram, Tier(), weights.dense)
-    return Model(checkpoint, plan, Engine(Runner(backend, SequencePool(backend, 1)), plan.context), backend.vocabulary, template)
+    plan = Plan(
+        "llama.cpp",
+        "cuda" if backend.on_gpu else "cpu",
+        threads,
+        backend.context,
+        options.kv_type,
+        gpu,
+        ram,
+        Tier(),
+        weights.dense,
+    )
+    return Model(
+        checkpoint, plan, Engine(Runner(backend, SequencePool(backend, 1)), plan.context), backend.vocabulary, template
+    )

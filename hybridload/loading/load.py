@@ -50,7 +50,12 @@ def load_model(path: PathLike, options: LoadOptions, *, sequences: int = 1) -> M
 
 
 def model_of(
-    checkpoint: Checkpoint, parts: Parts, options: LoadOptions, placement: Placement, template: str | None = None, sequences: int = 1
+    checkpoint: Checkpoint,
+    parts: Parts,
+    options: LoadOptions,
+    placement: Placement,
+    template: str | None = None,
+    sequences: int = 1,
 ) -> Model:
     draft = draft_source(checkpoint, options)
     tapped = draft.tapped

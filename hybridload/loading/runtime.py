@@ -26,7 +26,14 @@ if TYPE_CHECKING:
 Forward = Callable[[Ops[Any]], None]
 
 
-def plan_for(parts: Parts, weights: Weights, options: LoadOptions, placement: Placement, sequences: int = 1, guest: Guest = NO_GUEST) -> Plan:
+def plan_for(
+    parts: Parts,
+    weights: Weights,
+    options: LoadOptions,
+    placement: Placement,
+    sequences: int = 1,
+    guest: Guest = NO_GUEST,
+) -> Plan:
     vram = None if options.vram is None else parse_size(options.vram, "vram")
     request = Request(
         backend=placement.backend,
@@ -59,7 +66,9 @@ class Runtime:
 
     @cached_property
     def experts(self) -> ExpertStore:
-        return ExpertStore(self.parts, self.plan.ram.experts if self.plan.disk.experts else None, slot_bytes(self.weights))
+        return ExpertStore(
+            self.parts, self.plan.ram.experts if self.plan.disk.experts else None, slot_bytes(self.weights)
+        )
 
     @cached_property
     def leaves(self) -> "Leaves":
@@ -69,7 +78,9 @@ class Runtime:
 
     def read_ahead(self) -> None:
         """Has the system read what will stay in RAM now, in order, rather than page by page later."""
-        holdings = (self.parts.supply[part.name] for part in self.parts if not (part.is_expert and self.plan.disk.experts))
+        holdings = (
+            self.parts.supply[part.name] for part in self.parts if not (part.is_expert and self.plan.disk.experts)
+        )
         for tensor in dict.fromkeys(holding.tensor for each in holdings for holding in each if holding):
             if isinstance(tensor.storage, MappedFile):
                 tensor.storage.advise("WILLNEED", tensor.offset, tensor.size)
@@ -82,7 +93,9 @@ class Runtime:
         return TorchBackend(self.leaves, forward)
 
 
-def start(parts: Parts, options: LoadOptions, placement: Placement, sequences: int = 1, guest: Guest = NO_GUEST) -> Runtime:
+def start(
+    parts: Parts, options: LoadOptions, placement: Placement, sequences: int = 1, guest: Guest = NO_GUEST
+) -> Runtime:
     """Plans, and where there is a GPU, checks it and fills it. A GPU that was not insisted on may be given up."""
     weights = weigh(parts)
     if placement.gpu:

@@ -27,10 +27,14 @@ def layout_of(view: View) -> Layout | None:
         return None
     if view.transposed:
         plain = tensor.type.name in FLOATS and not tensor.scales
-        if not (plain and isinstance(rows, range) and rows.step == 1 and isinstance(columns, range) and columns.step <= 2):
+        if not (
+            plain and isinstance(rows, range) and rows.step == 1 and isinstance(columns, range) and columns.step <= 2
+        ):
             return None
         start = tensor.offset + tensor.type.bytes_of(rows.start * tensor.shape[1])
-        return Layout(StoredTensor(tensor.name, tensor.storage, start, (len(rows), tensor.shape[1]), tensor.type), columns, True)
+        return Layout(
+            StoredTensor(tensor.name, tensor.storage, start, (len(rows), tensor.shape[1]), tensor.type), columns, True
+        )
     if len(columns) != tensor.shape[1]:
         return None
     input_order = None if isinstance(columns, range) else columns

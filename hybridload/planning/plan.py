@@ -54,7 +54,10 @@ class Plan:
         rows = [f"{'':5}" + "".join(f"{title:>11}" for title in ("dense", "experts", "KV cache", "scratch", "total"))]
         for name, tier in (("GPU", self.gpu), ("RAM", self.ram), ("disk", self.disk)):
             if tier.total:
-                rows.append(f"{name:5}" + "".join(f"{format_size(size) if size else '-':>11}" for size in (*astuple(tier), tier.total)))
+                rows.append(
+                    f"{name:5}"
+                    + "".join(f"{format_size(size) if size else '-':>11}" for size in (*astuple(tier), tier.total))
+                )
         heading = f"{self.backend} back end on {self.device}, {self.threads} threads, context {self.context:,} ({self.kv_type})"
         return "\n".join([heading, *rows])
 
@@ -107,10 +110,15 @@ def slot_bytes(weights: Weights) -> int:
     return weights.largest_expert + SLOT_PADDING
 
 
-def refusal(option: str, asked: int | None, budget: int, fixed: int, state: int, context: int, fitting: int) -> BudgetError:
+def refusal(
+    option: str, asked: int | None, budget: int, fixed: int, state: int, context: int, fitting: int
+) -> BudgetError:
     source = f"{option}={format_size(budget)} allows" if asked is not None else "the free memory is"
     remedies = [f"context={fitting:,} would fit"] if fitting >= SHORTEST_CONTEXT else ["a smaller quant may fit"]
-    remedies.append(f"so would {option}='{-(-(fixed + state) // 2**20)}M'" + ("" if asked is not None else ", at the risk of swapping"))
+    remedies.append(
+        f"so would {option}='{-(-(fixed + state) // 2**20)}M'"
+        + ("" if asked is not None else ", at the risk of swapping")
+    )
     return BudgetError(
         f"This model needs at least {format_size(fixed + state)} of {option.upper()}: {format_size(fixed)} for weights "
         f"and scratch space, and {format_size(state)} for a context of {context:,} tokens. But {source} only "
@@ -126,7 +134,11 @@ def _ram_tiers(
     spec: Spec, weights: Weights, request: Request, dense: int, state_at: Callable[[int], int], limit: int
 ) -> tuple[int, int, Tier, Tier]:
     """Returns the context, the number of sequences, and the tiers of RAM and disk."""
-    budget = int(system.available_memory() * _FREE_SHARE) + footprint.runtime_bytes(spec) if request.ram is None else request.ram
+    budget = (
+        int(system.available_memory() * _FREE_SHARE) + footprint.runtime_bytes(spec)
+        if request.ram is None
+        else request.ram
+    )
     scratch = footprint.scratch_bytes(spec, request.threads) + footprint.runtime_bytes(spec)
     room = budget - dense - scratch - request.guest.fixed
     smallest_cache = min(weights.experts, FEWEST_SLOTS * slot_bytes(weights))
@@ -140,13 +152,20 @@ def _ram_tiers(
         for_state = room - weights.experts
     else:
         for_state = min(room - smallest_cache, max(state_at(short), 0 if request.context else room // _CONTEXT_SHARE))
-    context = request.context or max(least, largest_fitting(limit, lambda size: state_at(size) * request.most_sequences, for_state))
+    context = request.context or max(
+        least, largest_fitting(limit, lambda size: state_at(size) * request.most_sequences, for_state)
+    )
     if not request.context and context < short:  # one useful conversation comes before several short ones
         context = min(short, largest_fitting(limit, state_at, for_state))
     sequences = max(1, min(request.most_sequences, for_state // max(1, state_at(context))))
     state = sequences * state_at(context)
     experts = min(weights.experts, room - state)
-    return context, sequences, Tier(dense + request.guest.fixed, experts, state, scratch), Tier(experts=weights.experts - experts)
+    return (
+        context,
+        sequences,
+        Tier(dense + request.guest.fixed, experts, state, scratch),
+        Tier(experts=weights.experts - experts),
+    )
 
 
 def _gpu_tier(spec: Spec, weights: Weights, request: Request, budget: int, limit: int) -> tuple[int, int, Tier]:
@@ -189,5 +208,15 @@ def make_plan(spec: Spec, weights: Weights, request: Request) -> Plan:
 
     context, sequences, ram, disk = _ram_tiers(spec, weights, request, dense, state_at, limit)
     return Plan(
-        request.backend, request.device, request.threads, context, request.kv_type, gpu, ram, disk, weights.read_per_token, layers, sequences
+        request.backend,
+        request.device,
+        request.threads,
+        context,
+        request.kv_type,
+        gpu,
+        ram,
+        disk,
+        weights.read_per_token,
+        layers,
+        sequences,
     )

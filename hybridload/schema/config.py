@@ -97,7 +97,9 @@ class Config:
         """Which of several names for one field this config uses."""
         present = [name for name in names if self.has(name)]
         if any(self.values[name] != self.values[present[0]] for name in present[1:]):
-            self.complain("contradicts itself: " + " but ".join(f"{name} = {self.values[name]!r:.40}" for name in present))
+            self.complain(
+                "contradicts itself: " + " but ".join(f"{name} = {self.values[name]!r:.40}" for name in present)
+            )
         return present[0] if present else names[0]
 
     def refuse(self, *names: str) -> None:

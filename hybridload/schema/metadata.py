@@ -41,7 +41,12 @@ def _renamed(fields: GgufFields, keys: Keys) -> Fields:
 
 def _factors(fields: GgufFields, name: str) -> list[float]:
     tensor = fields.tensors.get(name)
-    if tensor is None or tensor.type.name != "F32" or len(tensor.shape) != 1 or not 0 < tensor.shape[0] <= limits.HEAD_WIDTH:
+    if (
+        tensor is None
+        or tensor.type.name != "F32"
+        or len(tensor.shape) != 1
+        or not 0 < tensor.shape[0] <= limits.HEAD_WIDTH
+    ):
         fields.complain(f"lacks a usable {name}", "Convert the model again.")
         return [1.0]
     return [float(str(value)) for value in tensor.values()]
@@ -80,7 +85,9 @@ def rope_from_gguf(fields: GgufFields) -> Fields:
     width = fields.integer("attention.key_length", implied) or 1
     if (rotary := fields.integer("rope.dimension_count", width)) != width:
         # The width is rounded down from this, so the quotient must not fall short.
-        parameters["partial_rotary_factor"] = (rotary if int(rotary / width * width) == rotary else rotary + 0.5) / width
+        parameters["partial_rotary_factor"] = (
+            rotary if int(rotary / width * width) == rotary else rotary + 0.5
+        ) / width
     return parameters
 
 

@@ -78,7 +78,9 @@ def with_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
         if isinstance(by_layer, Mapping) and "sliding_attention" in by_layer:
             parameters = {**by_layer, "full_attention": parameters}
             break
-    others = {name: value for name, value in {**values, **overrides}.items() if name not in ("rope_scaling", *_TOP_LEVEL)}
+    others = {
+        name: value for name, value in {**values, **overrides}.items() if name not in ("rope_scaling", *_TOP_LEVEL)
+    }
     return {**others, "rope_parameters": parameters}
 
 

@@ -118,7 +118,9 @@ class Table:
         if usual:
             self._usual.update({(convention, part.name): entry for part in parts})
 
-    def row(self, gguf: str, hf: str, rows: int, columns: int = 0, count: int = 0, to_gguf: Transform = UNCHANGED) -> Part:
+    def row(
+        self, gguf: str, hf: str, rows: int, columns: int = 0, count: int = 0, to_gguf: Transform = UNCHANGED
+    ) -> Part:
         """A part that both formats store on its own."""
         part = self.part(gguf, rows, columns, count)
         self.store("hf", hf, [part])
@@ -127,7 +129,7 @@ class Table:
 
     def named(self, name: str, preferred: Convention) -> Entry | None:
         entries = self.entries.get(name)
-        return entries and (entries[0] if entries[0].convention == preferred else entries[-1]) or None
+        return (entries and (entries[0] if entries[0].convention == preferred else entries[-1])) or None
 
     def usual(self, convention: Convention, part: str) -> Entry:
         return self._usual[convention, part]

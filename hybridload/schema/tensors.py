@@ -65,7 +65,12 @@ class _LayerRows:
         return self.table.part(self.prefix["gguf"] + name, rows, columns, count)
 
     def store(
-        self, convention: Convention, name: str, parts: Sequence[Part], transform: Transform = UNCHANGED, usual: bool = True
+        self,
+        convention: Convention,
+        name: str,
+        parts: Sequence[Part],
+        transform: Transform = UNCHANGED,
+        usual: bool = True,
     ) -> None:
         self.table.store(convention, self.prefix[convention] + name, parts, transform, usual=usual)
 
@@ -117,7 +122,9 @@ class _LayerRows:
         self.linear("attn_output", "self_attn.o_proj", self.hidden, block.heads * width, block.output_bias)
         if block.qk_norm:
             for x in "qk":
-                self.norm(f"attn_{x}_norm", f"self_attn.{x}_norm", width * (heads[x] if block.qk_norm == "whole" else 1))
+                self.norm(
+                    f"attn_{x}_norm", f"self_attn.{x}_norm", width * (heads[x] if block.qk_norm == "whole" else 1)
+                )
         if block.sinks:
             self.row("attn_sinks.weight", "self_attn.sinks", block.heads)
 
@@ -141,7 +148,11 @@ class _LayerRows:
         self.linear("attn_output", "self_attn.o_proj", self.hidden, block.heads * block.value_width)
 
     def delta_net(self, block: DeltaNet) -> None:
-        keys, values, heads = block.key_heads * block.key_width, block.value_heads * block.value_width, block.value_heads
+        keys, values, heads = (
+            block.key_heads * block.key_width,
+            block.value_heads * block.value_width,
+            block.value_heads,
+        )
         separate = self.naming.delta_net == "separate"
         # With separate projections, GGUF deals the value heads out to the key heads instead of grouping them.
         head_order = np.arange(heads).reshape(block.key_heads, -1).T.ravel() if separate else np.arange(heads)
@@ -178,7 +189,10 @@ class _LayerRows:
         self.row("ssm_out.weight", "linear_attn.out_proj.weight", self.hidden, values, Transform(columns=value_order))
 
     def feed_forward(self, block: FeedForward, suffix: str, module: str) -> None:
-        pair = [self.linear(f"ffn_{x}{suffix}", f"{module}.{x}_proj", block.width, self.hidden, block.bias) for x in ("gate", "up")]
+        pair = [
+            self.linear(f"ffn_{x}{suffix}", f"{module}.{x}_proj", block.width, self.hidden, block.bias)
+            for x in ("gate", "up")
+        ]
         self.linear(f"ffn_down{suffix}", f"{module}.down_proj", self.hidden, block.width, block.bias)
         self.store("hf", f"{module}.gate_up_proj.weight", pair, usual=self.naming.fused)
         if self.naming.fused:

@@ -13,7 +13,9 @@ from hybridload.formats.text_files import read_json
 from hybridload.sizes import format_size
 
 _SHARD = re.compile(r"(?P<stem>.*[-_])(?P<number>\d{1,9})(?P<rest>-of-(?P<total>\d{1,9})\.\w+)")
-_QUANT = re.compile(r"(?<![A-Z0-9])((?:I|T)?Q\d(?:_[A-Z0-9]{1,3}){0,3}|BF16|FP?16|FP?32|(?:MX|NV)FP4(?:_MOE)?)(?![A-Z0-9])")
+_QUANT = re.compile(
+    r"(?<![A-Z0-9])((?:I|T)?Q\d(?:_[A-Z0-9]{1,3}){0,3}|BF16|FP?16|FP?32|(?:MX|NV)FP4(?:_MOE)?)(?![A-Z0-9])"
+)
 BYTE_SPLIT = re.compile(r"(?P<whole>.*\.gguf)(\.part\d+of\d+|-split-[a-z]+)", re.IGNORECASE)
 INDEX_ENDING = ".index.json"
 

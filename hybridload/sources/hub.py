@@ -99,7 +99,9 @@ class Repository:
 
         from huggingface_hub import hf_hub_url, utils
 
-        request = urllib.request.Request(hf_hub_url(self.id, name, revision=self.revision), headers={"Range": "bytes=0-4095"})
+        request = urllib.request.Request(
+            hf_hub_url(self.id, name, revision=self.revision), headers={"Range": "bytes=0-4095"}
+        )
         for header, value in utils.build_hf_headers().items():
             request.add_unredirected_header(header, value)
         with contextlib.suppress(OSError), urllib.request.urlopen(request, timeout=_PATIENCE) as response:
@@ -124,7 +126,11 @@ def _choose(repo_id: str, sizes: Mapping[str, int], sets: list[FileSet], selecto
         ggufs = [each for each in likely if each.format == "gguf"]
         top_level = [each for each in likely if each.format != "gguf" and each.is_top_level]
         others = [each for each in top_level if each.format == "safetensors"] or top_level
-        others = [each for each in others if each.index and not each.absent] or [each for each in others if not each.absent] or others
+        others = (
+            [each for each in others if each.index and not each.absent]
+            or [each for each in others if not each.absent]
+            or others
+        )
         found = ggufs if len(ggufs) == 1 else ggufs + others or likely
     if len(found) > 1:
         raise filesets.ambiguous(repo_id, found, likely)

@@ -52,7 +52,9 @@ def _grouped(location: Location, sizes: dict[str, int], indexes: list[str]) -> l
             location.warnings.append(f"{error} The shards' own headers are used instead.")
     sets, stale = filesets.group(sizes, indexed)
     if any(each.format != "gguf" for each in sets):
-        location.warnings += [f"{location.folder / name} lists files that are not there, and is ignored." for name in stale]
+        location.warnings += [
+            f"{location.folder / name} lists files that are not there, and is ignored." for name in stale
+        ]
     return sets
 
 
@@ -89,7 +91,11 @@ def at_file(name: str, path: Path) -> Location:
         if error := filesets.byte_split_error(path.parent, sizes):
             raise error
     file_format = filesets.format_of(path.name.removesuffix(filesets.INDEX_ENDING))
-    indexes = [file for file in filesets.index_names(sizes) if filesets.format_of(file.removesuffix(filesets.INDEX_ENDING)) == file_format]
+    indexes = [
+        file
+        for file in filesets.index_names(sizes)
+        if filesets.format_of(file.removesuffix(filesets.INDEX_ENDING)) == file_format
+    ]
     sets = _grouped(location, sizes, indexes)
     own = [each for each in sets if path.name in (*each.names, each.index)]
     location.sets = own[:1] or [FileSet("gguf", (path.name,), sizes[path.name])]  # its header will tell its format

@@ -17,7 +17,13 @@ from hybridload.text.tokenizer import TextSettings, Tokenizer
 from hybridload.text.vocabulary import Kind, Vocabulary, byte_alphabet
 
 NAMED_TOKEN_KEYS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
+SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
 TEMPLATE_KEY = "tokenizer.chat_template"
 END_IDS_KEY = "hybridload.eos_token_ids"  # GGUF's own keys hold one id each
 _USE_CONFIG = "Pass `config` (--config) with the original model's folder or Hub id, to take the tokenizer from there."
@@ -32,7 +38,9 @@ def _blaming(path: Path) -> Iterator[None]:
     except BaseException as error:  # `tokenizers` raises bare Exceptions, and its panics are not even those
         if isinstance(error, KeyboardInterrupt | SystemExit | MemoryError):
             raise
-        raise FormatError.at(path, f"holds a tokenizer that cannot be built ({error}). {download_again(path)}") from error
+        raise FormatError.at(
+            path, f"holds a tokenizer that cannot be built ({error}). {download_again(path)}"
+        ) from error
 
 
 def ids_in(value: Any) -> list[int]:
@@ -49,12 +57,22 @@ def gguf_vocabulary(metadata: Mapping[str, Any], path: Path) -> Vocabulary:
         raise ValueError("its tokens and their types differ in number")
     if (model := key("model")) == "llama":
         is_phi3 = metadata.get("general.architecture") == "phi3"
-        return Vocabulary(tokens, kinds, scores=key("scores", ()), space_prefix=key("add_space_prefix", True), strips_after_added=is_phi3)
+        return Vocabulary(
+            tokens,
+            kinds,
+            scores=key("scores", ()),
+            space_prefix=key("add_space_prefix", True),
+            strips_after_added=is_phi3,
+        )
     if model != "gpt2":
-        raise UnsupportedError(f"{path} has a tokenizer of the kind {model!r}, which is not supported. {_USE_CONFIG}", path=path)
+        raise UnsupportedError(
+            f"{path} has a tokenizer of the kind {model!r}, which is not supported. {_USE_CONFIG}", path=path
+        )
     if not (rule := RULE_NAMED.get(name := key("pre"))):
         problem = f"the unknown pre-tokenizer {name!r}" if name else "no pre-tokenizer's name"
-        raise UnsupportedError(f"{path} has {problem}, so its way of splitting text is unknown. {_USE_CONFIG}", path=path, pre=name)
+        raise UnsupportedError(
+            f"{path} has {problem}, so its way of splitting text is unknown. {_USE_CONFIG}", path=path, pre=name
+        )
     return Vocabulary(tokens, kinds, rule, key("merges", ()), composes=key("normalizer.nfc", rule.composes))
 
 
@@ -65,8 +83,14 @@ def gguf_settings(metadata: Mapping[str, Any], path: Path, vocabulary: Vocabular
         found = [metadata.get(f"tokenizer.ggml.{name}_token_id", defaults.get(name)) for name in names]
         return [each for each in ids_in(found) if each < len(vocabulary.tokens)]
 
-    templates = {key[len(TEMPLATE_KEY) + 1 :] or "default": key for key in metadata if f"{key}.".startswith(f"{TEMPLATE_KEY}.")}
-    sampling = {name: metadata[f"general.sampling.{key}"] for name, key in SAMPLING_KEYS.items() if f"general.sampling.{key}" in metadata}
+    templates = {
+        key[len(TEMPLATE_KEY) + 1 :] or "default": key for key in metadata if f"{key}.".startswith(f"{TEMPLATE_KEY}.")
+    }
+    sampling = {
+        name: metadata[f"general.sampling.{key}"]
+        for name, key in SAMPLING_KEYS.items()
+        if f"general.sampling.{key}" in metadata
+    }
     return TextSettings(
         origin=str(path),
         named={name: vocabulary.tokens[each] for name, key in NAMED_TOKEN_KEYS.items() for each in ids(key)},
@@ -92,7 +116,12 @@ def sentencepiece_vocabulary(path: Path) -> Vocabulary:
     import sentencepiece
 
     model = sentencepiece.SentencePieceProcessor(model_proto=read_bytes(path))
-    tests = {Kind.UNKNOWN: model.is_unknown, Kind.CONTROL: model.is_control, Kind.UNUSED: model.is_unused, Kind.BYTE: model.is_byte}
+    tests = {
+        Kind.UNKNOWN: model.is_unknown,
+        Kind.CONTROL: model.is_control,
+        Kind.UNUSED: model.is_unused,
+        Kind.BYTE: model.is_byte,
+    }
     ids = range(model.vocab_size())
     return Vocabulary(
         tokens=[model.id_to_piece(index) for index in ids],
@@ -106,7 +135,9 @@ def _tiktoken_vocabulary(path: Path) -> Vocabulary:
     """Kimi's: a line for each token, in the order of their ranks."""
     letters = {byte: letter for letter, byte in byte_alphabet().items()}
     words = [base64.b64decode(line.split()[0]) for line in read_text(path).splitlines() if line.strip()]
-    return Vocabulary(["".join(map(letters.__getitem__, word)) for word in words], [Kind.NORMAL] * len(words), RULE_NAMED["kimi-k2"])
+    return Vocabulary(
+        ["".join(map(letters.__getitem__, word)) for word in words], [Kind.NORMAL] * len(words), RULE_NAMED["kimi-k2"]
+    )
 
 
 def _pipeline_from(path: Path, added: Mapping[int, Mapping[str, Any]]) -> tokenizers.Tokenizer:
@@ -136,11 +167,15 @@ def _optional_json(path: Path) -> dict[str, Any]:
 def _templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
     found = config.get("chat_template") or _optional_json(folder / "chat_template.json").get("chat_template") or []
     templates = {"default": found} if isinstance(found, str) else {each["name"]: each["template"] for each in found}
-    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")} | {"default": folder / "chat_template.jinja"}
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")} | {
+        "default": folder / "chat_template.jinja"
+    }
     return templates | {name: read_text(path) for name, path in files.items() if path.exists()}
 
 
-def _surrounding_ids(pipeline: tokenizers.Tokenizer, config: Mapping[str, Any], named: Mapping[str, str]) -> list[list[int]]:
+def _surrounding_ids(
+    pipeline: tokenizers.Tokenizer, config: Mapping[str, Any], named: Mapping[str, str]
+) -> list[list[int]]:
     """The ids before and after a text: as the config says, or else as the pipeline does."""
     probe = pipeline.encode("a", add_special_tokens=True)
     own = [index for index, added in enumerate(probe.special_tokens_mask) if not added] or [len(probe.ids)]
@@ -156,11 +191,15 @@ def from_folder(folder: Path) -> Tokenizer | None:
     if not (path := next((each for each in paths if each.exists()), None)):
         return None
     config = _optional_json(folder / "tokenizer_config.json")
-    config = _optional_json(folder / "special_tokens_map.json") | {name: value for name, value in config.items() if value is not None}
+    config = _optional_json(folder / "special_tokens_map.json") | {
+        name: value for name, value in config.items() if value is not None
+    }
     generation = _optional_json(folder / "generation_config.json")
     with _blaming(path):
         added = {index: {"content": text} for text, index in _optional_json(folder / "added_tokens.json").items()}
-        pipeline = _pipeline_from(path, added | {int(i): token for i, token in config.get("added_tokens_decoder", {}).items()})
+        pipeline = _pipeline_from(
+            path, added | {int(i): token for i, token in config.get("added_tokens_decoder", {}).items()}
+        )
         named = {
             name: value["content"] if isinstance(value, dict) else value
             for name, value in config.items()
@@ -171,5 +210,9 @@ def from_folder(folder: Path) -> Tokenizer | None:
             named = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"} | named
         before, after = _surrounding_ids(pipeline, config, named)
         end_ids = ids_in(pipeline.token_to_id(named.get("eos_token", ""))) + ids_in(generation.get("eos_token_id"))
-        sampling = {name: generation[name] for name in (*SAMPLING_KEYS, "do_sample") if generation.get(name) is not None}
-        return Tokenizer(pipeline, TextSettings(str(folder), named, before, after, end_ids, (), _templates(folder, config), sampling))
+        sampling = {
+            name: generation[name] for name in (*SAMPLING_KEYS, "do_sample") if generation.get(name) is not None
+        }
+        return Tokenizer(
+            pipeline, TextSettings(str(folder), named, before, after, end_ids, (), _templates(folder, config), sampling)
+        )

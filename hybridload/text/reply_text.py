@@ -22,7 +22,9 @@ class Piece:
 
 def _undecided(text: str, markers: Sequence[str]) -> int:
     """How many of the last characters could be the start of a marker."""
-    sizes = (size for marker in markers for size in range(1, min(len(marker), len(text) + 1)) if text.endswith(marker[:size]))
+    sizes = (
+        size for marker in markers for size in range(1, min(len(marker), len(text) + 1)) if text.endswith(marker[:size])
+    )
     return max(sizes, default=0)
 
 
@@ -81,7 +83,9 @@ class _Channels:
 
 
 class ReplyText:
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str], *, split_thinking: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str], *, split_thinking: bool
+    ) -> None:
         self._tokenizer, self._stop = tokenizer, stop
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         has_channels = tokenizer._pipeline.token_to_id(_CHANNEL) is not None
@@ -89,7 +93,9 @@ class ReplyText:
         self._splitter = (_Channels if has_channels else _Tags)(prompt_end) if split_thinking else None
         self._shown = {*_MEANINGFUL, *((_BODY, *_HEADER_STARTS) if has_channels and split_thinking else ())}
         # SentencePiece starts an answer with the space that it puts before any text.
-        self._drops_space = not tokenizer._is_byte_level and (prompt[-1] in tokenizer._control_ids or prompt_end[-1:] in "\n")
+        self._drops_space = not tokenizer._is_byte_level and (
+            prompt[-1] in tokenizer._control_ids or prompt_end[-1:] in "\n"
+        )
         self._held = ""
         self.stopped = False
 

@@ -52,7 +52,9 @@ def _checked(text: str) -> str:
 
 def _flattened(message: Message) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise OptionError(f"{message!r:.80} is not a message like {{'role': 'user', 'content': 'Hello'}}.", option="messages")
+        raise OptionError(
+            f"{message!r:.80} is not a message like {{'role': 'user', 'content': 'Hello'}}.", option="messages"
+        )
     content = message.get("content")
     if isinstance(content, list):
         if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
@@ -93,7 +95,9 @@ class Tokenizer:
         from hybridload.text.template import render
 
         if isinstance(messages, str | Mapping) or not messages:
-            raise OptionError("A chat is a list of messages like {'role': 'user', 'content': 'Hello'}.", option="messages")
+            raise OptionError(
+                "A chat is a list of messages like {'role': 'user', 'content': 'Hello'}.", option="messages"
+            )
         templates = self._settings.templates
         if not (source := (tools and templates.get("tool_use")) or templates.get("default")):
             raise TemplateError(
@@ -129,7 +133,13 @@ class Tokenizer:
         named, templates = self._settings.named, self._settings.templates
         padding = {"pad_token": named["eos_token"]} if "eos_token" in named else {}
         template = templates.get("default") if len(templates) < 2 else dict(templates)
-        return {**padding, **named, "chat_template": template, "padding_side": "left", "clean_up_tokenization_spaces": False}
+        return {
+            **padding,
+            **named,
+            "chat_template": template,
+            "padding_side": "left",
+            "clean_up_tokenization_spaces": False,
+        }
 
     def _with_template(self, source: str) -> "Tokenizer":
         twin = copy.copy(self)
@@ -144,7 +154,9 @@ class Tokenizer:
 
     @cached_property
     def _control_ids(self) -> frozenset[int]:
-        return frozenset(i for i, token in self._added.items() if token.special or CONTROL_SHAPE.fullmatch(token.content))
+        return frozenset(
+            i for i, token in self._added.items() if token.special or CONTROL_SHAPE.fullmatch(token.content)
+        )
 
     @cached_property
     def _control_texts(self) -> list[str]:
@@ -177,7 +189,10 @@ class Tokenizer:
     @cached_property
     def _end_ids(self) -> frozenset[int]:
         by_text = {token.content: index for index, token in self._added.items()}
-        ends = {*self._settings.end_ids, *(by_text[text] for text in _ENDINGS if by_text.get(text) in self._control_ids)}
+        ends = {
+            *self._settings.end_ids,
+            *(by_text[text] for text in _ENDINGS if by_text.get(text) in self._control_ids),
+        }
         if "<|channel|>" in by_text:  # gpt-oss ends each channel with this, and goes on
             ends.discard(by_text.get("<|end|>", -1))
         if "<|observation|>" in by_text:  # GLM ends its turn by starting the next

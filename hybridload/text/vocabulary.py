@@ -94,6 +94,8 @@ class Vocabulary:
             prefix = [normalizers.Prepend(SPACE)] if self.space_prefix else []
             built.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
             strip = [decoders.Strip(" ", 1)] if self.space_prefix else []
-            built.decoder = decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip])
+            built.decoder = decoders.Sequence(
+                [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+            )
         built.add_tokens(self._added_tokens())
         return built

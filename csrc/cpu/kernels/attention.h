@@ -54,7 +54,7 @@ void weigh_tile(const float* weights, int queries, ValueRows values, float* outp
   Floats sums[kQueries][kVectors] = {};
   for (int position = 0; position < values.positions; ++position) {
     const uint8_t* row = values.data + position * values.row_bytes;
-    HL_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+  HL_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
       const int column = values.first_column + vector * kLanes;
       if (vector * kLanes % kGroup == 0) {
         __builtin_prefetch(row + column / kGroup * Type::kBytes + 32 * values.row_bytes);

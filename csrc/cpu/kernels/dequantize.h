@@ -10,7 +10,9 @@ namespace hybridload::HL_TARGET {
 struct Blocks {
   mutable Strided lanes;
   HL_INLINE Quad quad(int offset) const {
- lanes.forget_addresses(); return load_quad(lanes, offset); }
+    lanes.forget_addresses();
+    return load_quad(lanes, offset);
+  }
 };
 
 template <FloatingType Type>
@@ -28,7 +30,7 @@ void expand_lane(const CodeGroup<kCoding>* groups, int count, int lane, float* o
   Words shifts{};
   for (int at = 0; at < kLanes; ++at) shifts[at] = at % 4 * 8;
   for (const auto* group = groups; group < groups + count; ++group) {
-    HL_UNROLL for (int first = 0; first < kGroup; first += kLanes, output += kLanes) {
+  HL_UNROLL for (int first = 0; first < kGroup; first += kLanes, output += kLanes) {
       Words words{};
       HL_UNROLL for (int at = 0; at < kLanes; ++at) words[at] = group->codes[(first + at) / 4][lane];
       const int span = first / kCoding.span;

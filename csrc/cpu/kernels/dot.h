@@ -1,4 +1,5 @@
-// The innermost products: one group of columns, for `kVectors` vectors of rows and `kTokens` tokens.
+// The innermost products: one group of columns, for `kVectors` vectors of rows and `kTokens`
+// tokens.
 //
 // Each lane is a row, and each input is broadcast, so no sum ever crosses lanes. Every shape of
 // tile goes through the same `accumulate`, which is why all of them give the same bits.
@@ -21,7 +22,7 @@ struct Dot<CodeGroup<kCoding>> {
 
   HL_INLINE static Group prepare(Group group) {
     if constexpr (Sum::kSigned) {
-      HL_UNROLL for (Words& codes : group.codes) codes ^= 0x80808080u;
+    HL_UNROLL for (Words& codes : group.codes) codes ^= 0x80808080u;
     }
     return group;
   }

@@ -87,14 +87,16 @@ HL_INLINE void decode_rows(const Matrix& matrix, int row, int rows, uint8_t* spa
 
 // For up to kTokens tokens. If there are fewer, the last is computed twice.
 template <class Type, int kTokens>
-void multiply_in_registers(const Matrix& matrix, int first_row, int rows, const Batch& batch, uint8_t* spare) {
+void multiply_in_registers(const Matrix& matrix, int first_row, int rows, const Batch& batch,
+                           uint8_t* spare) {
   using Product = Dot<typename Type::Group>;
   constexpr int kGroupBytes = kLanes * Type::kBytes * kGroup / Type::kValues;
   for (int done = 0; done < rows; done += kLanes) {
     const int row = first_row + done, lanes = least(kLanes, rows - done);
     const typename Product::Input* inputs[kTokens];
     for (int token = 0; token < kTokens; ++token) {
-      inputs[token] = reinterpret_cast<const typename Product::Input*>(batch.inputs[least(token, batch.tokens - 1)]);
+      inputs[token] = reinterpret_cast<const typename Product::Input*>(
+          batch.inputs[least(token, batch.tokens - 1)]);
     }
     Prefetcher ahead(row_start(matrix, row + kLanes), kGroupBytes, 1);
     Floats totals[kTokens][1] = {};
@@ -103,7 +105,7 @@ void multiply_in_registers(const Matrix& matrix, int first_row, int rows, const 
       ahead.step();
       Product::accumulate(&group, inputs, index++, totals);
     });
-    HL_UNROLL for (int token = 0; token < kTokens; ++token) {
+  HL_UNROLL for (int token = 0; token < kTokens; ++token) {
       if (token < batch.tokens) store_some(batch.output + token * batch.stride + done, totals[token][0], lanes);
     }
   }

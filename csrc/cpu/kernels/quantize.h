@@ -32,7 +32,8 @@ inline void quantize_q8_0(const float* values, int count, uint8_t* output) {
     for (int at = 0; at < kGroup; at += kLanes) {
       const Floats scaled = load<Floats>(group + at) * inverse;
       const Floats nudge = scaled < 0 ? broadcast(-0.49999997f) : broadcast(0.49999997f);
-      store_bytes(block + 2 + at, __builtin_convertvector(scaled + nudge, Ints));  // ties go outward
+      store_bytes(block + 2 + at,
+                  __builtin_convertvector(scaled + nudge, Ints));  // ties go outward
     }
   });
 }

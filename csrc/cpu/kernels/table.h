@@ -19,8 +19,8 @@ constexpr TypeKernels kernels_of() {
           .scratch_per_group = 3 * sizeof(typename Type::Group),  // two for the tile, one spare
           .dequantize = dequantize<Type>,
           .multiply = multiply<Type>,
-.quantize = kQuantize<Type>,
-.weigh_values = kWeighValues<Type>};
+          .quantize = kQuantize<Type>,
+          .weigh_values = kWeighValues<Type>};
 }
 
 template <class... Types>

@@ -97,7 +97,9 @@ class Attender {
     return attention_.window ? std::max(0, position - attention_.window + 1) : 0;
   }
   int position_of(int query) const { return pass_.position + query / sharing_; }
-  int head_of(const Block& block, int query) const { return block.head * sharing_ + query % sharing_; }
+  int head_of(const Block& block, int query) const {
+    return block.head * sharing_ + query % sharing_;
+  }
 
   int blocks_per_head() const { return (queries_ + kBlockQueries - 1) / kBlockQueries; }
   int blocks() const { return blocks_per_head() * attention_.keys.heads; }
@@ -112,7 +114,8 @@ class Attender {
   }
   Partial partial_at(uint8_t* memory) const {
     float* sums = reinterpret_cast<float*>(memory);
-    return {reinterpret_cast<SoftmaxPart*>(sums + std::min(queries_, kBlockQueries) * width_), sums};
+    return {reinterpret_cast<SoftmaxPart*>(sums + std::min(queries_, kBlockQueries) * width_),
+            sums};
   }
 
   // Returns a function from a thread's number to its Scratch.
@@ -136,7 +139,8 @@ class Attender {
       for (int head = 0; head < keys.heads; ++head) {
         cache_.type.quantize(pass_.at(token, keys, head), keys.width, cache_.key(head, position));
         if (!values) continue;
-        cache_.type.quantize(pass_.at(token, *values, head), values->width, cache_.value(head, position));
+        cache_.type.quantize(pass_.at(token, *values, head), values->width,
+                             cache_.value(head, position));
       }
     });
   }
@@ -165,8 +169,8 @@ class Attender {
     keys.rows = kSegment;
     keys.columns = key_groups_ * kGroup;
     // Whole groups of keys are the fast case, and the scores past `positions` are ignored.
-    multiply(kernels_, keys, 0, groups_in(positions) * kGroup, {queries, block.count, scratch.scores, kSegment},
-             scratch.tile);
+    multiply(kernels_, keys, 0, groups_in(positions) * kGroup,
+             {queries, block.count, scratch.scores, kSegment}, scratch.tile);
     for (int index = 0; index < block.count; ++index) {
       const int position = position_of(block.first + index);
       part.softmax[index] = kernels_.exponentiate(

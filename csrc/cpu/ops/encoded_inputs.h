@@ -29,7 +29,8 @@ class EncodedInputs {
     pass.each_token(static_cast<int>(token_bytes_), [&](int token) {
       for (const Input& input : inputs_) {
         pass.kernels().encode[static_cast<int>(input.encoding)](
-            pass.at(token, input.slot), input.slot.width, memory_ + token * stride() + input.offset);
+            pass.at(token, input.slot), input.slot.width,
+            memory_ + token * stride() + input.offset);
       }
     });
   }

@@ -53,8 +53,8 @@ class Visits {
 // experts may be computed in any order, and the mix has the same bits.
 class ExpertMixer {
  public:
-  ExpertMixer(Slot input, std::vector<Expert> experts, Gating gating, std::optional<Routing> routing,
-              Slot output)
+  ExpertMixer(Slot input, std::vector<Expert> experts, Gating gating,
+              std::optional<Routing> routing, Slot output)
       : input_(input),
         output_(output),
         routing_(routing),
@@ -101,7 +101,8 @@ class ExpertMixer {
   void request_experts(const Pass& pass) {
     needs_.clear();
     for (int number = 0; number < std::ssize(experts_); ++number) {
-      if (const int count = visits_.count(number)) needs_.push_back({number, float(count) / pass.tokens});
+      if (const int count = visits_.count(number))
+        needs_.push_back({number, float(count) / pass.tokens});
     }
     // A pass that needs nearly all of these experts will need nearly all of the next layer's.
     const bool run_ahead = pass.tokens > 1 && 8 * needs_.size() >= 7 * experts_.size();
@@ -112,7 +113,8 @@ class ExpertMixer {
     ready_.clear();
     for (const auto& [number, data] : routing_->cache->next()) {
       Expert expert = experts_[number];
-      if (data[0]) std::tie(expert.gate.data, expert.up.data, expert.down.data) = std::tuple_cat(data);
+      if (data[0])
+        std::tie(expert.gate.data, expert.up.data, expert.down.data) = std::tuple_cat(data);
       ready_.push_back({number, expert});
     }
     return !ready_.empty();
@@ -129,7 +131,8 @@ class ExpertMixer {
   // while it is still in the cache.
   void expand(const Pass& pass) {
     const Kernels& kernels = pass.kernels();
-    const auto memory = pass.machine.private_memory(2 * kPanelFloats * sizeof(float) + scratch_bytes_);
+    const auto memory =
+        pass.machine.private_memory(2 * kPanelFloats * sizeof(float) + scratch_bytes_);
     run(pass, &Expert::gate, [&](const Ready& expert, int visit, const Piece& piece, int thread) {
       float* gates = reinterpret_cast<float*>(memory(thread));
       float* ups = gates + kPanelFloats;

@@ -35,7 +35,7 @@ struct Attention {
   std::optional<Slot> values;  // none where they are the first `output.width` of each key
   Slot output;
   const TypeKernels* type;  // of the cache
-  int cache;  // its number in the pass's state
+  int cache;                // its number in the pass's state
   float scale;
   int window;  // 0 for no limit
   Values sinks;

@@ -13,7 +13,8 @@ constexpr int kChannelRun = 128;
 
 // `history` is [taps - 1, channels], oldest first. The result replaces the input.
 void convolve(const Pass& pass, const DeltaNet& net, float* history, int first, int count) {
-  const int channels = net.mixed.width, past = static_cast<int>(net.convolution.size()) / channels - 1;
+  const int channels = net.mixed.width,
+            past = static_cast<int>(net.convolution.size()) / channels - 1;
   const float* taps = net.convolution.data() + first;
   history += first;
   for (int token = 0; token < pass.tokens; ++token) {
@@ -33,7 +34,8 @@ void convolve(const Pass& pass, const DeltaNet& net, float* history, int first, 
 // Scales keys to length 1, and queries to 1 / sqrt(width).
 void normalize_heads(const Pass& pass, const DeltaNet& net) {
   const float width = static_cast<float>(net.key_width);
-  const Values query_weight(net.key_width, 1 / width), key_weight(net.key_width, 1 / std::sqrt(width));
+  const Values query_weight(net.key_width, 1 / width),
+      key_weight(net.key_width, 1 / std::sqrt(width));
   pass.each_token(net.mixed.width, [&](int token) {
     for (int head = 0; head < 2 * net.key_heads; ++head) {
       float* values = pass.at(token, net.mixed) + head * net.key_width;

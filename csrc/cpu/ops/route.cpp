@@ -48,7 +48,8 @@ void route_token(const Kernels& kernels, const Router& router, const float* logi
   }
   std::copy_n(scores, experts, ranks);
   if (!router.bias.empty()) kernels.blend(ranks, 1, router.bias.data(), 1, experts);
-  if (router.groups_chosen < router.groups) keep_best_groups(router, ranks, experts, ranks + padded);
+  if (router.groups_chosen < router.groups)
+    keep_best_groups(router, ranks, experts, ranks + padded);
 
   float sum = 1e-20f;
   for (int choice = 0; choice < router.chosen; ++choice) {

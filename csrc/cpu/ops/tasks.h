@@ -49,7 +49,8 @@ class Tasks {
   void divide(int threads) {
     int64_t work = 0;
     for (const auto [rows, tokens] : products_) work += int64_t{groups_in(rows)} * tokens;
-    const int most = static_cast<int>(std::clamp<int64_t>(work / (4 * threads), kFewestTokens, kMostTokens));
+    const int most =
+        static_cast<int>(std::clamp<int64_t>(work / (4 * threads), kFewestTokens, kMostTokens));
     pieces_.clear();
     starts_.assign(1, 0);
     for (int product = 0; product < std::ssize(products_); ++product) {

@@ -26,7 +26,9 @@ HL_INLINE Floats half_to_float(Words bits) {
       _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
 
-HL_INLINE Ints load_bytes(const void* from) { return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))); }
+HL_INLINE Ints load_bytes(const void* from) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+}
 
 HL_INLINE void store_bytes(void* to, Ints numbers) {
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)numbers),

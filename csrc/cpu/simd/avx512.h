@@ -31,7 +31,9 @@ HL_INLINE Floats half_to_float(Words bits) {
   return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)bits));
 }
 
-HL_INLINE Ints load_bytes(const void* from) { return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from)); }
+HL_INLINE Ints load_bytes(const void* from) {
+  return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from));
+}
 
 HL_INLINE void store_bytes(void* to, Ints numbers) {
   store(to, _mm512_cvtepi32_epi8((__m512i)numbers));

@@ -28,7 +28,9 @@ HL_INLINE Floats half_to_float(Words bits) {
   return (Floats)vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32((uint32x4_t)bits)));
 }
 
-HL_INLINE Ints load_bytes(const void* from) { return __builtin_convertvector(load<Vector<int8_t>>(from), Ints); }
+HL_INLINE Ints load_bytes(const void* from) {
+  return __builtin_convertvector(load<Vector<int8_t>>(from), Ints);
+}
 
 HL_INLINE void store_bytes(void* to, Ints numbers) {
   store(to, __builtin_convertvector(numbers, Vector<int8_t>));

@@ -8,8 +8,8 @@ namespace hybridload::HL_TARGET {
 
 // These are as large as the registers allow.
 constexpr int kRegisterTokens = 1;  // tokens that are multiplied while the weights are decoded
-constexpr int kTileTokens = 2;    // tokens that pass two vectors of rows together
-constexpr int kValueVectors = 2;  // vectors of a cached value that six queries weigh together
+constexpr int kTileTokens = 2;      // tokens that pass two vectors of rows together
+constexpr int kValueVectors = 2;    // vectors of a cached value that six queries weigh together
 
 HL_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
@@ -37,7 +37,9 @@ HL_INLINE void store_halves(void* to, Floats values) {
   store(to, __builtin_convertvector(bits, Vector<uint16_t>));
 }
 
-HL_INLINE Ints load_bytes(const void* from) { return __builtin_convertvector(load<Vector<int8_t>>(from), Ints); }
+HL_INLINE Ints load_bytes(const void* from) {
+  return __builtin_convertvector(load<Vector<int8_t>>(from), Ints);
+}
 
 // Narrows numbers from -127 to 127 to a byte each.
 HL_INLINE void store_bytes(void* to, Ints numbers) {
@@ -74,7 +76,8 @@ struct ByteDot {
     const Words all = Words{} + inputs;
     const Shorts products[2] = {(Shorts)(codes & 0x00ff00ffu) * ((Shorts)(all << 8) >> 8),
                                 (Shorts)(codes >> 8 & 0x00ff00ffu) * ((Shorts)all >> 8)};
-    for (const Shorts pair : products) sum += ((Ints)((Words)pair << 16) >> 16) + ((Ints)pair >> 16);
+    for (const Shorts pair : products)
+      sum += ((Ints)((Words)pair << 16) >> 16) + ((Ints)pair >> 16);
   }
   HL_INLINE Ints total() const { return sum; }
 };

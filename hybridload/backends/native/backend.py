@@ -41,7 +41,12 @@ class NativeState:
 
 class NativeBackend:
     def __init__(
-        self, parts: Parts, plan: Plan, machine: _native.Machine, experts: ExpertStore, forward: Callable[[Ops[Slot]], None]
+        self,
+        parts: Parts,
+        plan: Plan,
+        machine: _native.Machine,
+        experts: ExpertStore,
+        forward: Callable[[Ops[Slot]], None],
     ) -> None:
         self._spec, self._plan, self._machine, self._experts = parts.spec, plan, machine, experts
         self._recording = Recorder(parts, plan.kv_type, experts)

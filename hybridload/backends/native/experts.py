@@ -32,7 +32,12 @@ class ExpertStore:
                 self._cache.add_file(bytes(tensor.storage.path), *tensor.storage.identity[:2])
         row_bytes = tensor.size // tensor.shape[0]
         first, end = (0, tensor.shape[0]) if layout.transposed else (layout.rows[0], layout.rows[-1] + 1)
-        return self._files[tensor.storage], tensor.offset + first * row_bytes, (end - first) * row_bytes, first * row_bytes
+        return (
+            self._files[tensor.storage],
+            tensor.offset + first * row_bytes,
+            (end - first) * row_bytes,
+            first * row_bytes,
+        )
 
     def _bind(self, name: str, layouts: Sequence[Layout]) -> list[_native.Matrix]:
         if name not in self._matrices:
@@ -51,12 +56,16 @@ class ExpertStore:
         choices: _native.Slot | None,
         output: _native.Slot,
     ) -> None:
-        layouts = [[runnable_layout(view, in_order=True) for view in self._parts.views(f"{name}.weight")] for name in names]
+        layouts = [
+            [runnable_layout(view, in_order=True) for view in self._parts.views(f"{name}.weight")] for name in names
+        ]
         gate, up, down = (self._bind(name, each) for name, each in zip(names, layouts))
         bank = -1
         if choices is not None:
             extents = [[self._extent(each) if self._streams else None for each in expert] for expert in zip(*layouts)]
-            bank = self._cache.add_bank([[] if None in each else [extent for extent in each if extent] for each in extents])
+            bank = self._cache.add_bank(
+                [[] if None in each else [extent for extent in each if extent] for each in extents]
+            )
         settings = _native.Gating(_native.Activation[gating.activation], gating.alpha, gating.limit)
         program.mix_experts(x, list(zip(gate, up, down)), settings, choices, output, self._cache, bank)
 

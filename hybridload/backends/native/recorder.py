@@ -88,18 +88,34 @@ class ProgramBuilder:
         for layout, bias in zip(layouts, biases):
             key = layout.tensor if layout.output_order is not None and bias is None else layout
             if key not in shared:
-                covering = [each.rows for each in layouts if each is layout or (each.tensor is key and each.output_order is not None)]
-                rows = layout.rows if len(covering) == 1 else range(min(r.start for r in covering), max(r.stop for r in covering))
+                covering = [
+                    each.rows
+                    for each in layouts
+                    if each is layout or (each.tensor is key and each.output_order is not None)
+                ]
+                rows = (
+                    layout.rows
+                    if len(covering) == 1
+                    else range(min(r.start for r in covering), max(r.stop for r in covering))
+                )
                 if bias is not None and layout.output_order is not None:
                     bias, in_view_order = np.zeros(len(rows), np.float32), bias
                     bias[as_array(layout.output_order) - rows.start] = in_view_order
-                source = x if layout.input_order is None else self.gather(x.offset + np.argsort(as_array(layout.input_order)))
+                source = (
+                    x
+                    if layout.input_order is None
+                    else self.gather(x.offset + np.argsort(as_array(layout.input_order)))
+                )
                 shared[key] = rows, self.allocate(1, len(rows))
-                projections.append((self.matrix(replace(layout, rows=rows), bias), source.native, shared[key][1].native))
+                projections.append(
+                    (self.matrix(replace(layout, rows=rows), bias), source.native, shared[key][1].native)
+                )
             outputs.append(shared[key])
         self.program.linear(projections)
         return [
-            slot if layout.output_order is None else self.gather(slot.offset + as_array(layout.output_order) - rows.start)
+            slot
+            if layout.output_order is None
+            else self.gather(slot.offset + as_array(layout.output_order) - rows.start)
             for layout, (rows, slot) in zip(layouts, outputs)
         ]
 
@@ -155,7 +171,9 @@ class Recorder(ProgramBuilder):
         views = [view.transpose() if transposed else view for view in self._parts.views(f"{name}.weight")]
         output = self.allocate(x.heads, views[0].shape[0])
         matrices = [self.matrix(runnable_layout(view, in_order=True)) for view in views]
-        self.program.linear([(matrix, x.head(head).native, output.head(head).native) for head, matrix in enumerate(matrices)])
+        self.program.linear(
+            [(matrix, x.head(head).native, output.head(head).native) for head, matrix in enumerate(matrices)]
+        )
         return output
 
     def add(self, x: Slot, y: Slot, scale: float = 1.0) -> None:
@@ -173,7 +191,14 @@ class Recorder(ProgramBuilder):
         self.program.rotate(x.native, angles.native, interleaved)
 
     def attend(
-        self, layer: str, queries: Slot, keys: Slot, values: Slot | int, scale: float, window: int = 0, sinks: str | None = None
+        self,
+        layer: str,
+        queries: Slot,
+        keys: Slot,
+        values: Slot | int,
+        scale: float,
+        window: int = 0,
+        sinks: str | None = None,
     ) -> Slot:
         output = self.allocate(queries.heads, values if isinstance(values, int) else values.width)
         self.program.attend(
