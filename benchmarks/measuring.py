@@ -1,0 +1,45 @@
+"""What the benchmarks share: interleaved rounds, memory readings and tables."""
+
+import json
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+Key = TypeVar("Key")
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def interleaved(contenders: Mapping[Key, Callable[[], float]], rounds: int) -> dict[Key, float]:
+    """Each contender's median. They take turns, so that a noisy minute hurts them alike."""
+    results: dict[Key, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, measure in contenders.items():
+            results[name].append(measure())
+    return {name: statistics.median(values) for name, values in results.items()}
+
+
+def memory(field: str = "RssAnon", process: int | str = "self") -> int:
+    """Bytes, on Linux. RssAnon is private memory; VmRSS adds mapped file pages, and VmHWM is its peak."""
+    lines = Path(f"/proc/{process}/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
+
+
+def llama_bench(program: Path, model: Path, *flags: object) -> list[dict]:
+    """The records of one run of any llama-bench. `avg_ts` is tokens per second."""
+    command = [program, "-m", model, "-o", "json", *flags]
+    output = subprocess.run([str(each) for each in command], capture_output=True, text=True, check=True).stdout
+    return json.JSONDecoder().raw_decode(output, output.index("[\n"))[0]
+
+
+def print_table(heading: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
+    """As Markdown."""
+    for row in (heading, ["---"] * len(heading), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

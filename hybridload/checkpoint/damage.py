@@ -1,0 +1,76 @@
+"""Reads a checkpoint's data, to find the damage that lies behind sound headers."""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from hybridload.checkpoint.assembly import Assembly
+from hybridload.checkpoint.validation import folded
+from hybridload.checkpoint.weight import Weight
+from hybridload.formats.diagnosis import download_again
+from hybridload.formats.stored import StoredTensor
+from hybridload.progress import Progress
+from hybridload.sizes import format_size
+
+_PIECE = 2**22  # values or bytes that are looked at together
+_PAGE = 4096
+_LONGEST_ZEROS = 2**16  # bytes; a dead neuron's row is shorter, and a lost piece of a download longer
+_PADDED = ("token_embd.weight", "output.weight", "embed_tokens.weight", "lm_head.weight")  # unused rows may be zero
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+def _is_finite(tensor: StoredTensor) -> bool:
+    if not (tensor.type.runnable or tensor.type.numpy):
+        return True
+    for view in Weight._as_stored(tensor.name, tensor)._views():
+        rows, step = range(view.shape[0]), math.ceil(_PIECE / max(1, view.shape[1]))
+        if not all(np.isfinite(view.take(rows[start : start + step]).values()).all() for start in rows[::step]):
+            return False
+    return True
+
+
+def _longest_zeros(tensor: StoredTensor) -> int:
+    data = tensor.data()
+    pages = data[: len(data) // _PAGE * _PAGE].reshape(-1, _PAGE)
+    written = np.flatnonzero(pages.max(axis=1))
+    return _PAGE * (int(np.diff(written, prepend=-1, append=len(pages)).max()) - 1)
+
+
+def _known_hash(path: Path) -> str | None:
+    """The Hub's cache names a file by its hash, and a download into a folder leaves it in a note."""
+    candidates = [path.resolve().name]
+    for folder in path.absolute().parents[:3]:
+        note = folder / ".cache/huggingface/download" / f"{path.absolute().relative_to(folder)}.metadata"
+        if note.is_file():
+            candidates += note.read_text(errors="replace").split()
+    return next(filter(_SHA256.fullmatch, candidates), None)
+
+
+def _hash(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as stream:
+        while piece := stream.read(_PIECE):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def find_damage(assembly: Assembly) -> Iterator[str]:
+    tensors = [tensor for source in assembly.sources for tensor in source.tensors.values()]
+    not_finite: dict[Path, list[str]] = {}
+    with Progress("Reading every weight", sum(tensor.size for tensor in tensors), "bytes") as progress:
+        for tensor in tensors:
+            path = tensor.storage.path
+            if not _is_finite(tensor):
+                not_finite.setdefault(path, []).append(tensor.name)
+            if not tensor.name.endswith(_PADDED) and (zeros := _longest_zeros(tensor)) >= _LONGEST_ZEROS:
+                yield f"{path} has {format_size(zeros)} of zeros in a row in {tensor.name}. {download_again(path)}"
+            progress.advance(tensor.size)
+    for path, names in not_finite.items():
+        yield f"{path} has values that are not finite in {folded(names)}. {download_again(path)}"
+    for path in (header.file.path for source in assembly.sources for header in source.headers):
+        if (known := _known_hash(path)) and known != _hash(path):
+            yield f"{path} does not have the SHA-256 that the Hub gave for it. {download_again(path)}"

@@ -1,0 +1,63 @@
+"""hybridload chat"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import hybridload
+from hybridload.cli import reading
+from hybridload.cli.conversation import Conversation, KeyboardChat
+from hybridload.cli.flags import fields, load_flags, sampling_flags
+from hybridload.cli.terminal import tell
+from hybridload.errors import OptionError
+from hybridload.generation.sampling import Settings
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+@click.command("chat", short_help="Chat with a model, or get one answer.")
+@click.argument("path", default=DEFAULT_MODEL)
+@click.option("--prompt", "-p", "prompts", metavar="TEXT", multiple=True, help="Answer and leave. May be repeated.")
+@click.option("--prompt-file", type=Path, metavar="FILE", help="A text that goes before the first message.")
+@reading.encoding_flag
+@click.option("--system", "-s", metavar="TEXT", help="The system prompt.")
+@click.option(
+    "--template-args", metavar="NAME=VALUE", multiple=True, callback=fields, help="Such as enable_thinking=false."
+)
+@sampling_flags
+@load_flags
+def command(
+    path: str,
+    prompts: tuple[str, ...],
+    prompt_file: Path | None,
+    encoding: str | None,
+    system: str | None,
+    template_args: dict[str, Any] | None,
+    sampling: dict[str, Any],
+    options: dict[str, Any],
+) -> None:
+    """Chats with the model at PATH, by default ibm-granite/granite-3.1-1b-a400m-instruct.
+
+    Piped input is one message. With -p, it is a text to ask about, as --prompt-file is.
+    """
+    Settings.of(sampling, {})  # a bad flag is refused before a long download
+    interactive = reading.at_keyboard() and not prompts
+    texts = [reading.file_text(prompt_file, encoding)] if prompt_file else []
+    if not interactive and (reading.is_piped() or not (prompts or texts)):
+        texts.append(reading.piped_text(encoding))
+    document = "\n\n".join(text.strip("\n") for text in texts if text.strip())
+    if not (interactive or document or any(map(str.strip, prompts))):
+        raise OptionError("There is nothing to answer. Pass -p TEXT, pipe a message in, or run this in a terminal.")
+
+    with hybridload.load(path, **options) as model:
+        conversation = Conversation(model, sampling, template_args, system, document)
+        if interactive:
+            tell(model.plan)
+            if document:
+                tell(f"{prompt_file} goes before your first message. Enter sends it alone.")
+            KeyboardChat(conversation).run()
+            return
+        for prompt in prompts or [""]:
+            if conversation.ask(prompt).stop_reason == "cancelled":
+                raise KeyboardInterrupt

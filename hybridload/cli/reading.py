@@ -1,0 +1,80 @@
+"""Reads what the user has to say: from the keyboard, a pipe or a file."""
+
+import os
+import select
+import stat
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+from hybridload.cli.terminal import tell
+from hybridload.errors import OptionError
+from hybridload.formats.text_files import decode_text, read_bytes
+
+QUOTES = '"""'
+_OTHER_ENCODING = "Name its encoding with --encoding, such as --encoding cp1252 or --encoding gb18030."
+
+ReadLine = Callable[[str], str]  # shows a prompt; raises EOFError at the end of the input
+
+encoding_flag = click.option("--encoding", metavar="NAME", help="Of files and pipes, if not UTF-8 or UTF-16.")
+
+
+def at_keyboard() -> bool:
+    return bool(sys.stdin) and sys.stdin.isatty()
+
+
+def file_text(path: Path, encoding: str | None) -> str:
+    path = Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises on ~nobody
+    if not (text := decode_text(read_bytes(path), path, encoding, _OTHER_ENCODING)).strip():
+        raise OptionError(f"{path} is empty. Put the text in it first.", path=path)
+    return text
+
+
+def is_piped() -> bool:
+    """A socket, which is what some launchers leave there and never close, does not count."""
+    mode = os.fstat(sys.stdin.fileno()).st_mode if sys.stdin else 0
+    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+
+
+def piped_text(encoding: str | None) -> str:
+    if not sys.stdin:
+        return ""
+    if not select.select([sys.stdin], [], [], 2)[0]:
+        tell("Waiting for standard input to end. If there is none, add: < /dev/null")
+    return decode_text(sys.stdin.buffer.read(), Path("Standard input"), encoding, _OTHER_ENCODING)
+
+
+def keyboard() -> ReadLine:
+    """With line editing and history. Alt-Enter, or a paste, puts several lines into one."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    return PromptSession[str](key_bindings=keys, output=create_output(sys.stderr)).prompt
+
+
+def piped_lines(encoding: str | None) -> ReadLine:
+    def read_line(prompt: str) -> str:
+        tell(prompt, end="")
+        if not (line := sys.stdin and sys.stdin.buffer.readline()):
+            raise EOFError
+        return decode_text(line, Path("Standard input"), encoding, _OTHER_ENCODING).removesuffix("\n")
+
+    return read_line
+
+
+def completed(first_line: str, read_line: ReadLine) -> str:
+    """A message that opens with three quotes goes on until a line ends with them."""
+    if not first_line.startswith(QUOTES):
+        return first_line
+    text = first_line.removeprefix(QUOTES)
+    while not text.rstrip().endswith(QUOTES):
+        try:
+            text += "\n" + read_line("... ")
+        except EOFError:
+            return text.strip("\n")
+    return text.rstrip().removesuffix(QUOTES).strip("\n")

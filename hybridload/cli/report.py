@@ -1,0 +1,126 @@
+"""Gathers what `hybridload inspect` shows, as plain data."""
+
+import dataclasses
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from hybridload.checkpoint.assembly import Assembly
+from hybridload.checkpoint.damage import find_damage
+from hybridload.checkpoint.parts import Parts
+from hybridload.checkpoint.survey import survey
+from hybridload.checkpoint.validation import holdings_of
+from hybridload.errors import HybridLoadError
+from hybridload.formats.stored import StoredTensor
+from hybridload.loading.devices import place
+from hybridload.loading.runtime import plan_for
+from hybridload.options import LoadOptions
+from hybridload.planning.footprint import weigh
+from hybridload.planning.plan import Plan
+from hybridload.schema.table import Convention, Table
+
+Record = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Report:
+    path: str
+    family: str | None = None
+    config: Record = dataclasses.field(default_factory=dict)
+    parameters: int = 0
+    sources: list[Record] = dataclasses.field(default_factory=list)
+    ignored: dict[str, str] = dataclasses.field(default_factory=dict)  # file -> why
+    types: dict[str, Record] = dataclasses.field(default_factory=dict)  # the largest share first
+    tensors: list[Record] = dataclasses.field(default_factory=list)
+    plan: Plan | None = None
+    notes: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    problems: list[str] = dataclasses.field(default_factory=list)
+
+
+def _bytes(tensor: StoredTensor) -> int:
+    return tensor.size + (tensor.scales.tensor.size if tensor.scales else 0)
+
+
+def _names(table: Table, convention: Convention, places: list[tuple[str, int]]) -> list[str]:
+    """What one convention calls some items of some parts. A whole stack of separate tensors is written with a star."""
+    items = {item for _, item in places}
+    entries = dict.fromkeys(table.usual(convention, part) for part, _ in places)
+    return [entry.name.format("*" if len(items) > 1 else min(items)) for entry in entries]
+
+
+def _used_tensors(assembly: Assembly) -> Iterator[tuple[StoredTensor, Record]]:
+    """With both conventions' names. Where the family is unknown, every stored tensor counts as used."""
+    if not assembly.supply:
+        yield from (
+            (tensor, {}) for source in assembly.sources for tensor in (source.tensors or source.stored).values()
+        )
+    places = defaultdict(list)
+    for part, holdings in assembly.supply.items():
+        for item, holding in enumerate(holdings):
+            places[id(holding)].append((part, item))
+    for holding in holdings_of(assembly.supply):
+        yield holding.tensor, {each: _names(assembly.table, each, places[id(holding)]) for each in ("hf", "gguf")}
+
+
+def _sources(assembly: Assembly, tensors: list[Record]) -> Iterator[Record]:
+    by_file = defaultdict(list)
+    for each in tensors:
+        by_file[each["file"]].append(each)
+    for source in assembly.sources:
+        files = [str(source.folder / name) for name in source.files.names]
+        own = [each for file in files for each in by_file[file]]
+        experts = sum("_exps." in name for each in own for name in each.get("gguf", [""])[:1])
+        yield {
+            "format": source.format,
+            "files": files,
+            "bytes": source.files.size,
+            "expert_tensors": experts,
+            "other_tensors": len(own) - experts,
+        }
+
+
+def _types(tensors: list[Record]) -> dict[str, Record]:
+    counts, sizes = Counter(each["type"] for each in tensors), Counter[str]()
+    for each in tensors:
+        sizes[each["type"]] += each["bytes"]
+    return {name: {"tensors": counts[name], "bytes": size} for name, size in sizes.most_common()}
+
+
+def _plan(assembly: Assembly, options: LoadOptions) -> Plan | None:
+    if assembly.all_problems or not (spec := assembly.identity.spec) or spec.eagle:
+        return None
+    parts = Parts(spec, assembly.table, assembly.supply)
+    return plan_for(parts, weigh(parts), options, place(options))
+
+
+def make_report(path: str, options: LoadOptions, *, deep: bool) -> Report:
+    try:
+        assembly = survey(path, options)
+    except HybridLoadError as error:
+        return Report(path, problems=[str(error)])
+    tensors = [
+        {"name": each.name, "type": each.type.name, "shape": each.shape, "bytes": _bytes(each)}
+        | {"file": str(each.storage.path), **names}
+        for each, names in _used_tensors(assembly)
+    ]
+    identity = assembly.identity
+    report = Report(
+        path,
+        family=identity.family.name if identity.family else None,
+        config=identity.values,
+        parameters=sum(math.prod(each["shape"]) for each in tensors),
+        sources=list(_sources(assembly, tensors)),
+        ignored=assembly.ignored,
+        types=_types(tensors),
+        tensors=tensors,
+        notes=assembly.notes,
+        warnings=assembly.warnings,
+        problems=[*assembly.all_problems, *(find_damage(assembly) if deep else ())],
+    )
+    try:
+        report.plan = _plan(assembly, options)
+    except HybridLoadError as error:
+        report.problems.append(str(error))
+    return report

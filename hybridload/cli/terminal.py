@@ -1,0 +1,59 @@
+"""What the commands print. Results go to standard output and all else to standard error, always as plain text."""
+
+import contextlib
+import io
+import logging
+import sys
+from collections.abc import Iterator
+
+import click
+
+from hybridload.errors import HybridLoadError, printable
+
+INTERRUPTED = 130  # the status with which a shell reports Ctrl-C
+
+
+def show(text: object = "", *, end: str = "\n") -> None:
+    """Prints a result."""
+    click.echo(printable(str(text)) + end, nl=False)
+
+
+def tell(text: object = "", *, end: str = "\n", color: str | None = None) -> None:
+    """Prints a remark. On a terminal it is dim, unless it has a colour."""
+    click.secho(printable(str(text)) + end, nl=False, err=True, fg=color, dim=not color)
+
+
+def complain(error: object) -> None:
+    tell(f"Error: {error}", color="red")
+
+
+class _Remarks(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            tell(f"Warning: {record.getMessage()}", color="yellow")
+        else:
+            tell(record.getMessage())
+
+
+@contextlib.contextmanager
+def reporting_errors(context: click.Context) -> Iterator[None]:
+    """Shows the library's log, and turns its errors into a message and a status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a reply may hold characters that the locale lacks
+    logger, handler = logging.getLogger("hybridload"), _Remarks()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    except KeyboardInterrupt:
+        tell("\nInterrupted.")
+        context.exit(INTERRUPTED)
+    except BrokenPipeError:
+        raise  # click ends quietly on this
+    except (HybridLoadError, OSError, MemoryError) as error:
+        if context.meta.get("debug"):
+            raise
+        complain(str(error) or "There is not enough memory. Pass a smaller --context, or a budget with --ram.")
+        context.exit(1)
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,64 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny as tiny_models
+import torch
+
+ROOT = Path(__file__).parent.parent
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+torch.set_num_threads(1)  # tiny models only lose by more
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family, seed=0, **config_fields)` is a `TinyModel`, built once."""
+    built = {}
+
+    def get(family="llama", **changes):
+        if (key := json.dumps([family, changes], sort_keys=True)) not in built:
+            built[key] = tiny_models.build(family, tmp_path_factory.mktemp(family), **changes)
+        return built[key]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The folder of a real model. A test that uses it is marked `hub`."""
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]))
+    except errors.LocalEntryNotFoundError as error:
+        pytest.skip(f"the Hub cannot be reached: {error}")
+
+
+@pytest.fixture(scope="session")
+def llama_cpp_source():
+    """llama.cpp's vocabulary files, templates and converter, from the source package that `make test` unpacks."""
+    folder = Path(os.environ.get("LLAMA_CPP_SOURCE", ROOT / ".venv/llama-cpp-source/vendor/llama.cpp"))
+    if not folder.is_dir():
+        pytest.skip(f"{folder} is absent; `make test` fetches it")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def python():
+    """`python(*arguments, input="")` runs a new interpreter, and returns the finished process."""
+
+    def run(*arguments, input="", **options):
+        command = [sys.executable, *map(str, arguments)]
+        return subprocess.run(command, input=input, capture_output=True, text=True, timeout=300, **options)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def cli(python):
+    """`cli("inspect", path)` runs the `hybridload` command."""
+    return lambda *arguments, **options: python("-m", "hybridload", *arguments, **options)

@@ -1,0 +1,51 @@
+"""Changed copies of model files, written by the formats' own libraries."""
+
+from contextlib import contextmanager
+
+import gguf
+import numpy as np
+from safetensors.torch import load_file, save_file
+
+
+class GgufContents:
+    def __init__(self, path=None):
+        reader = gguf.GGUFReader(path) if path else None
+        fields = [field for field in reader.fields.values() if not field.name.startswith("GGUF.")] if reader else []
+        self.keys = {field.name: field.contents() for field in fields}
+        self._types = {field.name: field.types for field in fields}
+        # name -> (array, type). The array holds packed bytes for the types that numpy lacks.
+        self.tensors = {each.name: (np.array(each.data), each.tensor_type) for each in reader.tensors} if reader else {}
+
+    def values(self, name):
+        return gguf.dequantize(*self.tensors[name])
+
+    def put(self, name, values, type="F32"):
+        stored_type = gguf.GGMLQuantizationType[type]
+        self.tensors[name] = gguf.quantize(np.ascontiguousarray(values, np.float32), stored_type), stored_type
+
+    def write(self, path, **splitting):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        writer = gguf.GGUFWriter(path, self.keys["general.architecture"], **splitting)
+        for key, value in self.keys.items():
+            if key != "general.architecture":
+                writer.add_key_value(key, value, *self._types.get(key, [gguf.GGUFValueType.get_type(value)]))
+        for name, (data, stored_type) in self.tensors.items():
+            writer.add_tensor(name, data, raw_dtype=stored_type)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return path
+
+
+@contextmanager
+def edited_gguf(source, destination, **splitting):
+    yield (contents := GgufContents(source))
+    contents.write(destination, **splitting)
+
+
+@contextmanager
+def edited_safetensors(folder):
+    """Yields the tensors of a folder's model.safetensors, and writes them back."""
+    yield (tensors := {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()})
+    save_file({name: each.contiguous() for name, each in tensors.items()}, folder / "model.safetensors")

@@ -1,0 +1,229 @@
+"""Tiny random models of every family, made by transformers, which also gives the expected logits."""
+
+import json
+import math
+import shutil
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+
+import hybridload
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+TOKEN_IDS = np.random.default_rng(0).integers(3, 290, 48).tolist()  # longer than any original context or window here
+TEMPLATE = (
+    "{% if tools %}<|im_start|>system\nTools: {{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+# 8 heads over 2 KV heads tell a group's size from the number of groups. The vocabulary is padded past the tokenizer's.
+COMMON = {
+    "vocab_size": 320,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+STRETCHED = {"rope_theta": 10_000.0, "factor": 8.0, "original_max_position_embeddings": 32}
+YARN = {"rope_type": "yarn", **STRETCHED}
+LLAMA3 = {"rope_type": "llama3", **STRETCHED, "rope_theta": 500.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_STACKED = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 32}
+_QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_GRANITE = {
+    "attention_multiplier": 0.25,
+    "embedding_multiplier": 6.0,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
+_DEEPSEEK_EXPERTS = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "n_shared_experts": 1,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_LATENT = {
+    **_DEEPSEEK_EXPERTS,
+    "num_key_value_heads": 8,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "rope_parameters": {**YARN, "mscale": 0.707, "mscale_all_dim": 0.707},
+}
+_LINEAR = {
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+}
+_SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
+
+FAMILIES = {
+    "llama": {"head_dim": 16, "rope_parameters": LLAMA3},
+    "mistral": {"head_dim": 16, "sliding_window": None},
+    "mixtral": _STACKED,
+    "qwen2": {"rope_parameters": YARN},
+    "qwen2_moe": {**_QWEN_EXPERTS, "shared_expert_intermediate_size": 128},
+    "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
+    "qwen3_moe": {**_QWEN_EXPERTS, "head_dim": 16, "norm_topk_prob": True},
+    "granite": {**_GRANITE, "tie_word_embeddings": True},
+    "granitemoe": {**_GRANITE, **_STACKED, "tie_word_embeddings": True},  # gate and up together are square
+    "olmoe": {"num_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 32, "num_key_value_heads": 8},
+    "deepseek_v2": {**_LATENT, "q_lora_rank": None, "n_shared_experts": 2},
+    "deepseek_v3": {**_LATENT, "q_lora_rank": 32, "n_group": 4, "topk_group": 2},
+    "glm4_moe": {
+        **_DEEPSEEK_EXPERTS,
+        "head_dim": 16,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "routed_scaling_factor": 1.5,
+    },
+    "minicpm": {"embedding_multiplier": 12.0, "logits_scaling": 2.0},
+    "phi3": {"original_max_position_embeddings": 256},
+    "gemma3": {
+        "num_hidden_layers": 6,
+        "head_dim": 16,
+        "query_pre_attn_scalar": 16,
+        "sliding_window": 8,
+        "tie_word_embeddings": True,
+    },
+    "gpt_oss": {**_STACKED, "head_dim": 16, "sliding_window": 8, "rope_parameters": {**YARN, "truncate": True}},
+    "qwen3_next": {**_LINEAR, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 32},
+    "qwen3_5": {**_LINEAR, "rope_parameters": _SECTIONS},
+    "qwen3_5_moe": {**_LINEAR, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 32, "rope_parameters": _SECTIONS},
+}
+MOE_FAMILIES = [family for family, settings in FAMILIES.items() if "num_experts_per_tok" in settings]
+# transformers has no MiniCPM. Its Granite has the same three scales.
+_MODEL_TYPES = {
+    "gemma3": "gemma3_text",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+    "minicpm": "granite",
+}
+_MINICPM_DEPTH = 1.4
+
+
+def errors(logits, expected):
+    """Each position's relative error."""
+    return np.linalg.norm(logits - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+
+
+def assert_close(logits, expected, bound=0.02):
+    """Rounding can flip a routing choice, which throws a few positions far off. So the median is judged."""
+    assert logits.shape == expected.shape
+    assert np.median(errors(logits, expected)) < bound
+
+
+def edit_json(path, *, drop=(), **fields):
+    document = {name: value for name, value in json.loads(path.read_text()).items() if name not in drop}
+    path.write_text(json.dumps(document | fields, indent=1))
+
+
+@cache
+def _tokenizer():
+    pipeline = tokenizers.Tokenizer(tokenizers.models.BPE())
+    by_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    pipeline.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([tokenizers.pre_tokenizers.Digits(True), by_bytes])
+    pipeline.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=296,
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=by_bytes.alphabet(),
+        show_progress=False,
+    )
+    pipeline.train_from_iterator(["the user and the assistant say hello in the system, and then think again"], trainer)
+    pipeline.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    named = {"pad_token": "<|endoftext|>", "bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=pipeline, chat_template=TEMPLATE, **named)
+
+
+def _randomize(model, seed):
+    """Unlike transformers' own initial values, these make every tensor matter. All are exact in BF16."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if "norm" in name:
+            values = tensor + 0.2 * noise  # around 1, or around 0 where the family adds the 1 itself
+        elif tensor.ndim == 1 or name.endswith("bias"):
+            values = 0.2 * noise
+        else:
+            values = noise / math.sqrt(tensor.shape[-1])
+        tensor.copy_(values.bfloat16())
+
+
+@dataclass
+class TinyModel:
+    folder: Path  # BF16 safetensors, config and tokenizer. Tests share it, so change only a `copy`.
+    reference: transformers.PreTrainedModel  # in float32
+
+    def logits(self, token_ids=TOKEN_IDS):
+        with torch.no_grad():
+            return self.reference(torch.tensor([token_ids])).logits[0].numpy()
+
+    @cached_property
+    def gguf(self):
+        """In BF16, alone in its folder. The conversion tests hold these files against llama.cpp."""
+        path = self.folder.with_name("gguf") / "model.gguf"
+        path.parent.mkdir()
+        hybridload.convert(self.folder, path, type="BF16", threads=1)
+        return path
+
+    def copy(self, destination):
+        return Path(shutil.copytree(self.folder, destination, dirs_exist_ok=True))
+
+    def save(self, folder, **options):
+        """With the options of `save_pretrained`, such as `max_shard_size`."""
+        weights = {name: tensor.bfloat16() for name, tensor in self.reference.state_dict().items()}
+        if self.reference.config.tie_word_embeddings:
+            del weights["lm_head.weight"]
+        self.reference.save_pretrained(folder, state_dict=weights, **options)
+        _tokenizer().save_pretrained(folder)
+        return folder
+
+
+def _respell_as_minicpm(path, config):
+    edit_json(
+        path,
+        drop=[*_GRANITE],
+        model_type="minicpm",
+        architectures=["MiniCPMForCausalLM"],
+        scale_emb=config.embedding_multiplier,
+        scale_depth=_MINICPM_DEPTH,
+        dim_model_base=config.hidden_size / config.logits_scaling,
+    )
+
+
+def build(family, root, seed=0, **changes):
+    settings = json.loads(json.dumps(COMMON | FAMILIES[family] | changes))  # transformers edits what it is given
+    if family == "minicpm":
+        settings["attention_multiplier"] = (settings["hidden_size"] // settings["num_attention_heads"]) ** -0.5
+        settings["residual_multiplier"] = _MINICPM_DEPTH / math.sqrt(settings["num_hidden_layers"])
+    config = transformers.AutoConfig.for_model(_MODEL_TYPES.get(family, family), **settings)
+    reference = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    _randomize(reference, seed)
+    model = TinyModel(root / "hf", reference)
+    model.save(model.folder)
+    if family == "minicpm":
+        _respell_as_minicpm(model.folder / "config.json", config)
+    return model
