@@ -1,0 +1,59 @@
+"""hybridload serve"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from hybridload.cli.flags import load_flags
+from hybridload.cli.terminal import tell
+from hybridload.errors import require_extra
+from hybridload.loading.load import load_model
+from hybridload.options import LoadOptions, options_of
+
+
+def _name_of(path: str) -> str:
+    """Without the folders, which are no business of a client's."""
+    return Path(path).expanduser().resolve().name.removesuffix(".gguf")
+
+
+@click.command("serve")
+@click.argument("path")
+@click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Another one needs a key.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes any free port.")
+@click.option("--api-key", envvar="HYBRIDLOAD_API_KEY", show_envvar=True, metavar="KEY", help="What clients must send.")
+@click.option("--no-api-key", is_flag=True, help="Let anyone who can reach --host use the model.")
+@click.option("--allow-host", multiple=True, metavar="NAME", help="Accept this Host header too, as a proxy sends it.")
+@click.option("--cors", multiple=True, metavar="ORIGIN", help="Let web pages from this origin call, or from '*'.")
+@click.option("--name", help="The model's name in the API. By default, that of its file or folder.")
+@click.option("--queue", type=click.IntRange(0), default=32, show_default=True, help="Requests that may wait.")
+@click.option(
+    "--conversations", type=click.IntRange(1), default=4, show_default=True, help="Caches to keep, if they fit."
+)
+@load_flags
+def command(
+    path: str,
+    host: str,
+    port: int,
+    api_key: str | None,
+    no_api_key: bool,
+    allow_host: tuple[str, ...],
+    cors: tuple[str, ...],
+    name: str | None,
+    queue: int,
+    conversations: int,
+    options: dict[str, Any],
+) -> None:
+    """Offers a model through the OpenAI API."""
+    require_extra("serve", "hybridload serve", "starlette", "uvicorn")
+    from hybridload.server.access import Access
+    from hybridload.server.running import Server, base_url, listen
+
+    access = Access(host, api_key, no_api_key, allow_host, [origin.rstrip("/") for origin in cors])
+    chosen, name = options_of(LoadOptions, options), name or _name_of(path)
+    # The port is taken first, so that a clash does not show only after a long load.
+    with listen(host, port) as listener, load_model(path, chosen, sequences=conversations) as model:
+        model.generate("Hello", max_new_tokens=0)  # builds the tokenizer, or fails for the lack of one
+        tell(model.plan)
+        ready = f"Serving {name} at {base_url(listener)} (conversations cached: {model.plan.sequences})"
+        Server(model, name, access, queue, on_start=lambda: tell(ready, color="green")).run([listener])

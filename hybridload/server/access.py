@@ -1,0 +1,74 @@
+"""Who may use the server."""
+
+import hmac
+import ipaddress
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from hybridload.errors import OptionError
+from hybridload.server.failures import ApiError
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower().rstrip(".") == "localhost"
+
+
+@dataclass(frozen=True)
+class Access:
+    host: str = "127.0.0.1"  # the address that is listened on
+    api_key: str | None = None
+    no_api_key: bool = False  # the user has agreed to let anyone in
+    host_names: Sequence[str] = ()  # accepted in the Host header, beside this machine's own
+    origins: Sequence[str] = ()  # of the web pages that may call
+
+    def __post_init__(self) -> None:
+        if self.api_key is not None and not re.fullmatch("[!-~]+", self.api_key):
+            raise OptionError("--api-key should be one word of ASCII letters, digits or signs.", option="api_key")
+        if self.api_key and self.no_api_key:
+            raise OptionError("--no-api-key contradicts --api-key or HYBRIDLOAD_API_KEY. Drop one.", option="api_key")
+        if not (is_loopback(self.host) or self.api_key or self.no_api_key):
+            raise OptionError(
+                f"Other machines can reach --host {self.host!r}. Pass --api-key KEY, or --no-api-key to let anyone in.",
+                option="host",
+            )
+
+    def _accepts_host(self, header: str) -> bool:
+        """A web page can point its own name at 127.0.0.1, but cannot change the Host that the browser sends."""
+        name = re.sub(r":\d*$", "", header).lower()
+        unchecked = not is_loopback(self.host) and not self.host_names
+        return unchecked or is_loopback(name) or name in map(str.lower, self.host_names)
+
+    def _accepts_key(self, header: str) -> bool:
+        scheme, _, key = header.partition(" ")
+        return not self.api_key or (
+            scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), self.api_key.encode())
+        )
+
+    def refusal(self, method: str, path: str, headers: Headers) -> ApiError | None:
+        if not self._accepts_host(headers.get("host", "")):
+            return ApiError(403, "The Host header is not this machine's. Start the server with --allow-host NAME.")
+        if path != "/health" and not self._accepts_key(headers.get("authorization", "")):
+            return ApiError(401, "Send the server's key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
+        # A browser asks for permission before it posts JSON to another site, but not before it posts a form.
+        is_json = headers.get("content-type", "").lower().startswith("application/json")
+        if method == "POST" and "origin" in headers and not is_json:
+            return ApiError(403, "A web page must send `Content-Type: application/json`.")
+        return None
+
+
+class Guard:
+    """Middleware that applies an `Access`."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self._access.refusal(scope["method"], scope["path"], Headers(scope=scope))
+        await (refusal.response() if refusal else self._app)(scope, receive, send)

@@ -1,0 +1,50 @@
+"""A request that has passed every check, ready to run."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hybridload.generation.model import Model
+from hybridload.generation.stream import Stream
+from hybridload.server.answers import Answer, ChatAnswer, TextAnswer
+from hybridload.server.failures import ApiError
+from hybridload.server.parameters import Parameters
+from hybridload.server.prompts import chat_prompt, offered_tools, text_prompt
+from hybridload.server.tool_calls import ToolCalls
+
+_TEXT_TOKENS = 16  # OpenAI's default for /v1/completions; a base model may never stop by itself
+
+Reader = Callable[[Model, str, Parameters], tuple[Stream, Answer]]
+
+
+@dataclass(frozen=True)
+class Job:
+    stream: Stream  # not started yet
+    answer: Answer
+    streamed: bool
+    wants_usage: bool
+
+
+def read_chat(model: Model, model_name: str, parameters: Parameters) -> tuple[Stream, Answer]:
+    tools = offered_tools(model, parameters)
+    most_calls = 1 if parameters.take("parallel_tool_calls", bool) is False else math.inf
+    stream = model._stream(chat_prompt(model, parameters, tools), parameters.generation_options())
+    return stream, ChatAnswer(model_name, ToolCalls(most_calls) if tools else None)
+
+
+def read_text(model: Model, model_name: str, parameters: Parameters) -> tuple[Stream, Answer]:
+    options = parameters.generation_options()
+    if options["max_new_tokens"] is None:
+        options["max_new_tokens"] = _TEXT_TOKENS
+    return model._stream(text_prompt(model, parameters), options, split_thinking=False), TextAnswer(model_name)
+
+
+def job_for(body: bytes, read: Reader, model: Model, model_name: str) -> Job:
+    try:
+        parameters = Parameters(body)
+        streamed, wants_usage = (parameters.take(name, bool) for name in ("stream", "stream_options.include_usage"))
+        stream, answer = read(model, model_name, parameters)
+    except RecursionError:
+        raise ApiError(400, "The body is nested too deeply.") from None
+    parameters.refuse_the_rest()
+    return Job(stream, answer, bool(streamed), bool(wants_usage))

@@ -1,0 +1,64 @@
+"""The server's socket, start and end."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+
+from hybridload.errors import UnavailableError
+from hybridload.generation.model import Model
+from hybridload.server.access import Access
+from hybridload.server.app import application
+from hybridload.server.queue import Queue
+
+# Seconds after a signal: replies may finish until the first, and clients may read them until the second.
+# Docker kills a process after ten.
+_TO_FINISH, _TO_READ = 2, 6
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host.strip("[]"), port), family=family)
+    except (OSError, TypeError) as error:  # the second is for a name that cannot be encoded
+        message = f"Cannot listen on {host}, port {port}: {error}. Choose another --port or --host."
+        raise UnavailableError(message, host=host, port=port) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+def base_url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+
+
+class Server(uvicorn.Server):
+    def __init__(
+        self, model: Model, name: str, access: Access, most_waiting: int, on_start: Callable[[], None]
+    ) -> None:
+        self._queue, self._on_start = Queue(most_waiting), on_start
+        config = uvicorn.Config(
+            application(model, name, access, self._queue),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            timeout_graceful_shutdown=_TO_READ,
+        )
+        super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._on_start()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn's own raises the signal again once it has shut down, and the exit status would show a failure."""
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(_TO_FINISH, self._queue.close)
+        await super().shutdown(sockets)

@@ -1,0 +1,150 @@
+"""Real servers on loopback, and a model whose replies a test dictates."""
+
+import contextlib
+import http.client
+import json
+import math
+import re
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+import numpy as np
+import openai
+
+import hybridload
+from hybridload.backends.backend import Output, Traffic
+from hybridload.generation.sequence import SequencePool
+from hybridload.generation.stream import Engine, Runner
+from hybridload.server.access import Access
+from hybridload.server.running import Server, base_url, listen
+
+PATIENCE = 60  # seconds after which a test gives up rather than hang
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+@dataclass
+class Endpoint:
+    url: str
+    key: str = "unused"
+
+    def __post_init__(self):
+        self.client = openai.OpenAI(base_url=self.url, api_key=self.key, max_retries=0, timeout=PATIENCE)
+
+    def chat(self, messages, **parameters):
+        messages = user(messages) if isinstance(messages, str) else messages
+        return self.client.chat.completions.create(model="any", messages=messages, **parameters)
+
+    def send(self, path, body=None, method=None, headers=()):
+        """For what the official client would not send. Returns the connection, without waiting for an answer."""
+        connection = http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=PATIENCE)
+        body = json.dumps(body).encode() if isinstance(body, dict) else body
+        connection.request(method or ("GET" if body is None else "POST"), path, body, dict(headers))
+        return connection
+
+    def ask(self, *request, **more):
+        """The response, with its bytes as `data`."""
+        with contextlib.closing(self.send(*request, **more)) as connection:
+            response = connection.getresponse()
+            response.data = response.read()
+            return response
+
+    def requests(self):
+        return json.loads(self.ask("/health").data)["requests"]
+
+
+@contextlib.contextmanager
+def serving(model, queue=32, **access):
+    started = threading.Event()
+    server = Server(model, "tiny", Access(**access), queue, started.set)
+    with listen("127.0.0.1", 0) as listener:
+        endpoint = Endpoint(base_url(listener), access.get("api_key", "unused"))
+        endpoint.server, thread = server, threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            assert started.wait(PATIENCE)
+            with endpoint.client:
+                yield endpoint
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@contextlib.contextmanager
+def serve_command(*arguments, key="unused"):
+    """`hybridload serve` in a process of its own, which is the endpoint's `process`."""
+    command = [sys.executable, "-m", "hybridload", "serve", "--port=0", "--threads=1", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            urls = (re.search(r"http://\S+", line) for line in process.stderr)
+            endpoint = Endpoint(next(filter(None, urls))[0], key)
+            endpoint.process = process
+            with endpoint.client:
+                yield endpoint
+        finally:
+            process.kill()
+
+
+class Dictated:
+    """A back end that answers every chat with `reply`, and counts its passes. It stands still while `go` is clear."""
+
+    rewind_limit = math.inf
+
+    def __init__(self, folder):
+        checkpoint = hybridload.open(folder)
+        with hybridload.load(folder, threads=1) as real:
+            plan, self._vocabulary = real.plan, real._vocabulary
+        self.model = hybridload.Model(
+            checkpoint, plan, Engine(Runner(self, SequencePool(self, 1)), plan.context), self._vocabulary, None
+        )
+        self.go, self._tokens = threading.Event(), []
+        self.reset()
+
+    def reset(self):
+        self.reply, self.passes, self.failure, self.seconds_per_pass = "Hello", 0, None, 0
+        self.go.set()
+
+    @property
+    def prompt_ids(self):
+        opening = self.model.tokenizer.encode("<|im_start|>assistant\n")
+        starts = (i for i in reversed(range(len(self._tokens))) if self._tokens[i : i + len(opening)] == opening)
+        return self._tokens[: next(starts) + len(opening)]
+
+    @property
+    def prompt(self):
+        return self.model.tokenizer.decode(self.prompt_ids)
+
+    def forward(self, state, token_ids, position, wanted, features=None):
+        self.passes += 1
+        assert self.go.wait(PATIENCE)
+        time.sleep(self.seconds_per_pass)
+        if self.failure:
+            raise self.failure
+        self._tokens[position:] = token_ids
+        logits = np.zeros((wanted, self._vocabulary), np.float32)
+        if wanted:
+            script = self.model.tokenizer.encode(f"{self.reply}<|im_end|>")
+            logits[:, script[len(self._tokens) - len(self.prompt_ids)]] = 100
+        return Output(logits)
+
+    def new_state(self):
+        return self
+
+    def restore(self, saved):
+        self._tokens.clear()
+
+    def traffic(self):
+        return Traffic()
