@@ -10,6 +10,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <bit>
+#include <cstring>
 #include <stdexcept>
 
 #include "cpu/dispatch.h"
@@ -185,8 +187,24 @@ void run(const CheckedProgram& program, Machine& machine, Array<float, 2> activa
                token_ids ? token_ids->data() : nullptr, buffers, output.data(), wanted});
 }
 
+// One thread cannot copy as fast as a GPU's link takes bytes away.
+void copy(Machine& machine, Array<uint8_t, 1> destination, Bytes source) {
+  constexpr size_t kRun = 1 << 17;
+  const size_t size = source.size();
+  require(destination.size() == size, "the sizes do not match");
+  nb::gil_scoped_release unlocked;
+  std::lock_guard lock(machine.turn);
+  machine.pool.run(static_cast<int>((size + kRun - 1) / kRun), [&](int begin, int end, int) {
+    const size_t start = begin * kRun;
+    std::memcpy(destination.data() + start, source.data() + start,
+                std::min(end * kRun, size) - start);
+  });
+}
+
 void bind_settings(nb::module_& module) {
-  nb::class_<Machine>(module, "Machine").def(nb::init<const Kernels&, int>());
+  nb::class_<Machine>(module, "Machine")
+      .def(nb::init<const Kernels&, int>())
+      .def("copy", copy, "destination"_a.noconvert(), "source"_a.noconvert());
   nb::class_<Slot>(module, "Slot").def(nb::init<int, int, int, int>());
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::kSilu)
@@ -216,6 +234,33 @@ void bind_cache(nb::module_& module) {
              }
              return cache.add_bank(bank);
            })
+      .def("request",
+           [](ExpertCache& cache, int bank, const std::vector<int>& experts) {
+             std::vector<ExpertCache::Need> needs;
+             for (const int expert : experts) {
+               require(expert >= 0 && expert < cache.bank_size(bank), "there is no such expert");
+               needs.push_back({expert, 0});
+             }
+             cache.request(bank, needs, 0, false);
+           })
+      .def(
+          "next",
+          [](ExpertCache& cache) {
+            std::vector<std::tuple<int, std::array<uintptr_t, 3>>> experts;
+            for (const auto& [expert, data] : cache.next()) {
+              experts.push_back({expert, std::bit_cast<std::array<uintptr_t, 3>>(data)});
+            }
+            return experts;
+          },
+          nb::call_guard<nb::gil_scoped_release>())
+      .def(
+          "view",
+          [](const ExpertCache& cache, uintptr_t address, size_t size) {
+            const auto* start = reinterpret_cast<const uint8_t*>(address);
+            require(cache.holds(start, size), "these bytes are not the cache's");
+            return nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>>(start, {size});
+          },
+          nb::rv_policy::reference_internal)
       .def("counts", &ExpertCache::counts);
 }
 

@@ -55,6 +55,11 @@ class ExpertCache {
   // waiting for at least one. Empty once all have been returned.
   std::span<const Ready> next();
 
+  int bank_size(int bank) const { return bank_starts_.at(bank + 1) - bank_starts_.at(bank); }
+  bool holds(const uint8_t* start, int64_t size) const {
+    return start >= memory_ && size <= memory_of(static_cast<int>(slots_.size())) - start;
+  }
+
   // Uses that found their expert in memory, experts read, and bytes read.
   std::array<int64_t, 3> counts() const { return {hits_, reads_, bytes_read_}; }
 

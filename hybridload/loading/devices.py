@@ -40,7 +40,7 @@ def open_gpu(device: str) -> "Gpu":
             f"The GPU needs hybridload's CUDA extension. With nvcc installed, run in hybridload's folder: {command}"
         )
         raise UnavailableError(message, device=device) from None
-    from hybridload.backends.torch.gpu import cuda_gpu
+    from hybridload.backends.torch.cuda import cuda_gpu
 
     return cuda_gpu(device, kernels)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hybridload.formats.stored import LoadedBytes, StoredTensor
+from hybridload.formats.stored import Bytes, LoadedBytes, StoredTensor
 from hybridload.formats.types import FLOATS, TYPES
 from hybridload.views import Index, View, as_array
 
@@ -18,6 +18,20 @@ class Layout:
     transposed: bool = False
     output_order: Index | None = None  # row i of the view is row `output_order[i]` of the tensor
     input_order: Index | None = None  # column i of the view is column `input_order[i]` of the tensor
+
+    @property
+    def span(self) -> range:
+        """The stored rows that it touches, and those between them."""
+        return range(self.tensor.shape[0]) if self.transposed else range(self.rows[0], self.rows[-1] + 1)
+
+    @property
+    def extent(self) -> slice:
+        """The span's bytes within the tensor."""
+        row_bytes = self.tensor.size // self.tensor.shape[0]
+        return slice(self.span.start * row_bytes, self.span.stop * row_bytes)
+
+    def data(self) -> Bytes:
+        return self.tensor.data()[self.extent]
 
 
 def layout_of(view: View) -> Layout | None:
