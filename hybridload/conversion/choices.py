@@ -1,7 +1,7 @@
 """What the user asked of a conversion, and the type that this gives each GGUF-style tensor."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from hybridload.checkpoint.checkpoint import Checkpoint
 from hybridload.checkpoint.weight import Weight
 from hybridload.conversion import recipes
 from hybridload.conversion.importance import read_importance
-from hybridload.conversion.quantizers import NEED_IMPORTANCE, require_quantizer
+from hybridload.conversion.quantizers import NEED_IMPORTANCE, OWN_TYPES, require_quantizer
 from hybridload.conversion.tensors import Output, is_copyable
 from hybridload.errors import OptionError
 from hybridload.formats.stored import Floats
@@ -38,7 +38,7 @@ class ConvertOptions:
             raise OptionError(f"format={self.format!r} should be one of: {', '.join(FORMATS)}.", option="format")
         if self.threads is not None:
             check_number("threads", self.threads, 1, 1024, whole=True)
-        _ = self.recipe, self.experts_recipe, self.shard_bytes  # a mistake in these should show before any download
+        _ = self.recipe, self.experts_recipe, self.shard_bytes, self.importance  # mistakes show before any download
 
     @cached_property
     def recipe(self) -> recipes.Recipe | None:
@@ -50,7 +50,11 @@ class ConvertOptions:
 
     @cached_property
     def shard_bytes(self) -> int | None:
-        return None if self.split_size is None else parse_size(self.split_size, "split_size")
+        if self.split_size is None:
+            return None
+        if not (size := parse_size(self.split_size, "split_size")):
+            raise OptionError("split_size should be more than 0.", option="split_size")
+        return size
 
     @cached_property
     def importance(self) -> dict[str, Floats]:
@@ -84,7 +88,7 @@ def gguf_output(checkpoint: Checkpoint, entry: Entry, options: ConvertOptions) -
     if not recipe:
         return Output(entry.name, weight, kept_type(weight))
     output = Output(entry.name, weight, recipes.type_for(recipe, entry.name, weight.shape[-1], parts.spec, parts.tied))
-    if output.is_copy:
+    if output.is_copy or output.type.name in OWN_TYPES:
         return output
     require_quantizer(output.type)
-    return Output(entry.name, weight, output.type, _importance_for(options, entry.name, weight, output.type))
+    return replace(output, importance=_importance_for(options, entry.name, weight, output.type))

@@ -1,7 +1,7 @@
 """`hybridload diff`: whether two checkpoints are the same model, whatever their formats and types."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -32,14 +32,20 @@ SAMPLE_TEXT = (
 )
 
 
-@dataclass
+@dataclass(frozen=True)
+class LogitDifference:
+    tokens: int
+    divergence: float  # mean KL of the second's predictions from the first's
+    agreement: float  # on the likeliest token
+
+
+@dataclass(frozen=True)
 class Comparison:
     config: list[str]
     tokenizer: list[str] | None  # None if either has none
-    tensors: list[TensorDifference] = field(default_factory=list)  # worst first
-    unpaired: list[str] = field(default_factory=list)
-    divergence: float | None = None  # mean KL of the second's predictions from the first's
-    agreement: float | None = None  # on the likeliest token
+    tensors: list[TensorDifference]  # worst first
+    unpaired: list[str]
+    logits: LogitDifference | None
 
     @property
     def is_same(self) -> bool:
@@ -60,62 +66,67 @@ def _logits(checkpoint: Checkpoint, ids: list[int]) -> Floats:
     return model_of(checkpoint, checkpoint._parts, LoadOptions(context=len(ids)), Placement("native")).logits(ids)
 
 
-def _views(parts: Parts, name: str, rows: int) -> list[View]:
-    """Without the padding of the vocabulary, which one of them may have cut."""
-    return (
-        [parts.view(name).take(range(rows))]
-        if name in (EMBEDDING, HEAD) and not parts.spec.eagle
-        else parts.views(name)
-    )
+def _logit_difference(first: Checkpoint, second: Checkpoint, text: str, rows: int) -> LogitDifference:
+    if first._parts.spec.eagle or second._parts.spec.eagle:
+        raise OptionError("An Eagle3 head has no logits without its target. Leave out --logits.", option="logits")
+    most = min(MOST_TOKENS, *(longest_context(each._parts.spec, None) for each in (first, second)))
+    if not text or not (ids := [each for each in first.tokenizer.encode(text) if each < rows][:most]):
+        raise OptionError("The text for comparing logits is empty.", option="text")
+    reference, other = (_logits(each, ids)[:, :rows] for each in (first, second))
+    agreement = float(np.mean(reference.argmax(axis=1) == other.argmax(axis=1)))
+    return LogitDifference(len(ids), mean_divergence(reference, other), agreement)
+
+
+def _tokenizer_differences(first: Checkpoint, second: Checkpoint) -> list[str] | None:
+    if first._parts.spec.eagle:  # a head uses its target's
+        return []
+    try:
+        rows = max(each._parts.spec.vocabulary for each in (first, second))
+        return tokenizer_differences(first.tokenizer, second.tokenizer, rows)
+    except SourceNotFoundError:
+        return None
 
 
 def _tensor_differences(first: Parts, second: Parts, names: list[str], rows: int) -> Iterator[TensorDifference]:
+    """`rows` leaves out the padding of the vocabulary, which one of them may have cut."""
+
+    def views(parts: Parts, name: str) -> list[View]:
+        padded = name in (EMBEDDING, HEAD) and not parts.spec.eagle
+        return [parts.view(name).take(range(rows))] if padded else parts.views(name)
+
     sizes = [(part := first.table.parts[name]).rows * (part.columns or 1) * (part.count or 1) * 4 for name in names]
     with Progress("Comparing", sum(sizes), "bytes") as progress:
         for name, size in zip(names, sizes):
             offset = first.spec.norm_offset if "norm" in name else 0.0
-            yield tensor_difference(name, _views(first, name, rows), _views(second, name, rows), offset)
+            yield tensor_difference(name, views(first, name), views(second, name), offset)
             progress.advance(size)
 
 
+def _origins(checkpoint: Checkpoint) -> dict[str, list[object]]:
+    """For each part, the files that its items come from."""
+    return {
+        name: [holding and holding.source.headers[0].file.identity for holding in holdings]
+        for name, holdings in checkpoint._parts.supply.items()
+    }
+
+
 def compare(first: Checkpoint, second: Checkpoint, text: str | None = None) -> Comparison:
-    files = [
-        {header.file.identity for source in each._assembly.sources for header in source.headers}
-        for each in (first, second)
-    ]
-    if files[0] == files[1] and first.config == second.config:
+    """With `text`, both are also run on it."""
+    if _origins(first) == _origins(second) and first.config == second.config:
         raise OptionError(
-            f"Both names lead to {first._assembly.sources[0].label}, which cannot differ from itself. "
+            f"Both names lead to {first._assembly.sources[0].label}, the same file, which cannot differ from itself. "
             "To compare two copies in one folder, name them like FOLDER:safetensors and FOLDER:Q4_K_M.",
             option="path",
         )
     ours, theirs = first._parts, second._parts
-    rows = min(ours.spec.vocabulary, theirs.spec.vocabulary)
-    try:
-        largest = min(
-            max(ours.spec.vocabulary, theirs.spec.vocabulary), max(first.tokenizer._size, second.tokenizer._size)
-        )
-        tokenizer = tokenizer_differences(first.tokenizer, second.tokenizer, rows if largest - rows < 2 else largest)
-    except SourceNotFoundError:
-        tokenizer = None
-    names = [
-        {part.name: None for part in parts if part.name != HEAD or not (ours.tied and theirs.tied)}
-        for parts in (ours, theirs)
-    ]
-    result = Comparison(
-        spec_differences(ours.spec, theirs.spec), tokenizer, unpaired=sorted(names[0].keys() ^ names[1].keys())
+    rows, skipped = min(ours.spec.vocabulary, theirs.spec.vocabulary), HEAD if ours.tied and theirs.tied else None
+    our_names, their_names = ({part.name for part in parts if part.name != skipped} for parts in (ours, theirs))
+    logits = None if text is None else _logit_difference(first, second, text, rows)
+    tensors = _tensor_differences(ours, theirs, sorted(our_names & their_names), rows)
+    return Comparison(
+        spec_differences(ours.spec, theirs.spec),
+        _tokenizer_differences(first, second),
+        sorted(tensors, key=lambda each: (each.is_same, -each.error)),
+        sorted(our_names ^ their_names),
+        logits,
     )
-    shared = [name for name in names[0] if name in names[1]]
-    result.tensors = sorted(
-        _tensor_differences(ours, theirs, shared, rows), key=lambda each: (each.is_same, -each.error)
-    )
-    if text is not None:
-        ids = first.tokenizer.encode(text)[
-            : min(MOST_TOKENS, *(longest_context(each.spec, None) for each in (ours, theirs)))
-        ]
-        if not ids:
-            raise OptionError("The text for comparing logits is empty.", option="text")
-        reference, other = (_logits(each, ids)[:, :rows] for each in (first, second))
-        result.divergence = mean_divergence(reference, other)
-        result.agreement = float(np.mean(reference.argmax(axis=1) == other.argmax(axis=1)))
-    return result

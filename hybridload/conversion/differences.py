@@ -9,15 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from hybridload.conversion.gguf_tokenizer import padding_token
 from hybridload.conversion.tensors import slabs
 from hybridload.formats.stored import Floats
+from hybridload.formats.types import FLOATS, TensorType
 from hybridload.schema.blocks import Spec
 from hybridload.text.tokenizer import Tokenizer
+from hybridload.text.vocabulary import SPACE
 from hybridload.views import View
 
 _CLOSE = 1e-5  # GGUF keeps a config's numbers as float32
 _TEXT = "Hello, World! It's 2024: 12345 tokens…\n\n\tdef f(x):  return x**2 # naïve 中文 😀"
-_LARGEST_TO_DIAGNOSE = 2**26
+_LARGEST_TO_DIAGNOSE = 2**26  # values; a diagnosis holds both tensors as floats
+_FLOAT_ROUNDING = {"F64": 1e-6, "F32": 1e-6, "F16": 1e-3, "BF16": 4e-3, "F8_E4M3": 0.05, "F8_E5M2": 0.1}
+_SAME_FLOATS = 1e-4  # copies in one float type are equal, but for the smallest values after a detour through F16
+_MOST_ROUNDING = 0.8  # unrelated values are 1.41 apart, and zeros 1
+_ROW_LEEWAY = 3  # one row may be this much further off than its whole tensor
 
 
 def _differences(path: str, first: Any, second: Any) -> Iterator[str]:
@@ -46,14 +53,17 @@ def spec_differences(first: Spec, second: Spec) -> list[str]:
     return [line for kind, line in by_kind.items() if not kind.endswith(".reach")]
 
 
+def _tokens(tokenizer: Tokenizer, rows: int) -> list[str | None]:
+    """None for padding. llama.cpp writes the spaces of an added token plainly."""
+    tokens = map(tokenizer._pipeline.id_to_token, range(rows))
+    return [
+        None if each in (None, padding_token(index)) else each.replace(SPACE, " ") for index, each in enumerate(tokens)
+    ]
+
+
 def tokenizer_differences(first: Tokenizer, second: Tokenizer, rows: int) -> list[str]:
-    padding = {*first._settings.unused_ids, *second._settings.unused_ids}
-    pairs = (
-        (index, first._pipeline.id_to_token(index), second._pipeline.id_to_token(index))
-        for index in range(rows)
-        if index not in padding
-    )
-    unlike = [pair for pair in pairs if pair[1] != pair[2]]
+    pairs = enumerate(zip(_tokens(first, rows), _tokens(second, rows)))
+    unlike = [(index, ours, theirs) for index, (ours, theirs) in pairs if ours != theirs]
     found = [
         f"{len(unlike):,} tokens differ, such as {index}: {ours!r} against {theirs!r}"
         for index, ours, theirs in unlike[:1]
@@ -65,14 +75,16 @@ def tokenizer_differences(first: Tokenizer, second: Tokenizer, rows: int) -> lis
     return found
 
 
-def _rounding(view: View) -> float:
-    """The relative error that storing normal values in a view's type may leave, with room to spare."""
+def _rounding(stored: TensorType) -> float:
+    """The relative error that storing normal values in a type may leave, with room to spare."""
+    bits = 8 * stored.block_bytes / stored.block_values
+    return _FLOAT_ROUNDING.get(stored.name, 0.2 if "P4" in stored.name or "F4" in stored.name else 4 * 2**-bits)
 
-    def of(name: str, bits: float) -> float:
-        floats = {"F64": 1e-6, "F32": 1e-6, "F16": 1e-3, "BF16": 4e-3, "F8_E4M3": 0.05, "F8_E5M2": 0.1}
-        return floats.get(name, 0.2 if "FP4" in name or "F4" in name else min(0.7, 4 * 2**-bits))
 
-    return max(of(each.type.name, 8 * each.type.block_bytes / each.type.block_values) for each in view.tensors())
+def _allowed(first: View, second: View) -> float:
+    if first.type and first.type == second.type and first.type.name in FLOATS:
+        return _SAME_FLOATS
+    return min(sum(max(_rounding(each.type) for each in view.tensors()) for view in (first, second)), _MOST_ROUNDING)
 
 
 @dataclass(frozen=True)
@@ -81,11 +93,11 @@ class TensorDifference:
     types: tuple[str, str]
     error: float  # the norm of the difference, over the larger of the two norms
     allowed: float  # what the two types' rounding explains
-    diagnosis: str = ""
+    diagnosis: str = ""  # only for a difference that rounding does not explain
 
     @property
     def is_same(self) -> bool:
-        return self.error <= self.allowed
+        return self.error <= self.allowed and not self.diagnosis
 
 
 def _error(first: Floats, second: Floats) -> float:
@@ -100,34 +112,52 @@ def _diagnose(first: View, second: View, allowed: float) -> str:
         return "not finite"
     if min(ours.shape) > 1 and _error(ours, theirs.reshape(ours.shape[::-1]).T) <= allowed:
         return "transposed"
-    rows = np.linspace(0, len(ours) - 1, min(len(ours), 64)).astype(int)
-    nearest = (2 * ours[rows] @ theirs.T - (theirs**2).sum(axis=1)).argmax(axis=1)
-    if ours.shape[1] > 1 and len(set(nearest)) == len(rows) and _error(ours[rows], theirs[nearest]) <= allowed:
-        return "rows permuted"
-    return ""
+    rows = np.argsort(np.linalg.norm(ours - theirs, axis=1))[-64:]  # the worst: are they somewhere else?
+    nearest = (2 * ours[rows] @ theirs.T - np.einsum("ij,ij->i", theirs, theirs)).argmax(axis=1)
+    moved = ours.shape[1] > 1 and len(set(nearest)) == len(rows) and _error(ours[rows], theirs[nearest]) <= allowed
+    return "rows permuted" if moved else ""
+
+
+def _measure(first: View, second: View, offset: float, allowed: float) -> tuple[float, int]:
+    """The relative error, and how many rows are far off: a little damage hardly shows in a large tensor's error."""
+    sums = []
+    for pair in zip(slabs(first), slabs(second)):
+        ours, theirs = (slab.values() + np.float32(offset) if offset else slab.values() for slab in pair)
+        with np.errstate(invalid="ignore", over="ignore"):
+            sums.append([np.einsum("ij,ij->i", each, each) for each in (ours - theirs, ours, theirs)])
+    apart, *own = np.concatenate(sums, axis=1, dtype=np.float64)
+    if not np.isfinite(apart).all():
+        return math.inf, 0
+    larger = np.maximum(*own)
+    # Rows far smaller than the rest may be rounded away altogether.
+    stray = apart > min(_ROW_LEEWAY * allowed, 0.9) ** 2 * np.maximum(larger, larger.mean() / 4)
+    return math.sqrt(apart.sum() / max(*(each.sum() for each in own), 1e-60)), int(stray.sum())
 
 
 def tensor_difference(
     name: str, first: Sequence[View], second: Sequence[View], offset: float = 0.0
 ) -> TensorDifference:
     """A stack is as far off as its worst item. `offset` is what a format adds to a norm before rounding it."""
-    types = ("/".join(sorted({t.type.name for view in views for t in view.tensors()})) for views in (first, second))
-    result = TensorDifference(name, (next(types), next(types)), 0.0, 0.0)
+
+    def type_of(views: Sequence[View]) -> str:
+        return "/".join(sorted({tensor.type.name for view in views for tensor in view.tensors()}))
+
+    def shape_of(views: Sequence[View]) -> list[int]:
+        return [size for size in (len(views), *views[0].shape) if size != 1]
+
+    types = type_of(first), type_of(second)
     if (len(first), first[0].shape) != (len(second), second[0].shape):
-        return replace(
-            result,
-            error=math.inf,
-            diagnosis=f"{len(first)} of {list(first[0].shape)} against {len(second)} of {list(second[0].shape)}",
-        )
-    worst = -1.0
-    for ours, theirs in zip(first, second):
-        squares = np.zeros(3)
-        for pair in zip(slabs(ours), slabs(theirs)):
-            a, b = (slab.values().ravel() + np.float32(offset) if offset else slab.values().ravel() for slab in pair)
-            squares += [np.einsum("i,i", each, each) for each in (a - b, a, b)]
-        error = math.sqrt(squares[0] / max(squares[1], squares[2], 1e-60)) if np.isfinite(squares).all() else math.inf
-        allowed = min(_rounding(ours) + _rounding(theirs), 0.8)  # unrelated values are 1.41 apart, and zeros 1
-        if error / allowed > worst:
-            diagnosis = _diagnose(ours, theirs, allowed) if error > allowed else ""
-            worst, result = error / allowed, replace(result, error=error, allowed=allowed, diagnosis=diagnosis)
-    return result
+        return TensorDifference(name, types, math.inf, 0.0, f"{shape_of(first)} against {shape_of(second)}")
+
+    def of_item(ours: View, theirs: View) -> TensorDifference:
+        allowed = _allowed(ours, theirs)
+        error, stray = _measure(ours, theirs, offset, allowed)
+        damage = f"{stray:,} of {ours.shape[0]:,} rows far off" if stray and error <= allowed else ""
+        return TensorDifference(name, types, error, allowed, damage)
+
+    items = list(map(of_item, first, second))
+    worst = max(range(len(items)), key=lambda item: (not items[item].is_same, items[item].error))
+    if (result := items[worst]).is_same:
+        return result
+    diagnosis = result.diagnosis or _diagnose(first[worst], second[worst], result.allowed) or "different"
+    return replace(result, diagnosis=f"{diagnosis}, in item {worst}" if len(items) > 1 else diagnosis)

@@ -14,6 +14,8 @@ import numpy as np
 from hybridload.conversion.tensors import Output
 
 _GGUF_ALIGNMENT = 32
+# Upper bounds, in either format: on what every header has, and on a tensor's record and padding beside its name.
+_HEADING_BYTES, _RECORD_BYTES = 256, 128
 _VALUE_TYPES = {
     bool: gguf.GGUFValueType.BOOL,
     int: gguf.GGUFValueType.UINT32,
@@ -46,15 +48,17 @@ class File:
         return sum(size + self.padding(size) for size in (len(self.header), *(tensor.size for tensor in self.tensors)))
 
 
-def shards(tensors: Sequence[Output], most_bytes: int | None) -> list[list[Output]]:
+def shards(tensors: Sequence[Output], most_bytes: int, first_header: int = 0) -> list[list[Output]]:
+    """Groups whose files stay within `most_bytes`, but for a tensor that is larger alone."""
     groups: list[list[Output]] = [[]]
-    size = 0
+    size = first_header
     for tensor in tensors:
-        if most_bytes and groups[-1] and size + tensor.size > most_bytes:
+        needed = tensor.size + len(tensor.name) + _RECORD_BYTES
+        if groups[-1] and _HEADING_BYTES + size + needed > most_bytes:
             groups.append([])
             size = 0
         groups[-1].append(tensor)
-        size += tensor.size
+        size += needed
     return groups
 
 
@@ -85,7 +89,7 @@ def gguf_file(name: str, architecture: str, metadata: Mapping[str, Any], tensors
 
 
 def safetensors_file(name: str, tensors: Sequence[Output]) -> File:
-    """The `safetensors` package cannot write a tensor in pieces. As there, the widest types go first, to stay aligned."""
+    """The `safetensors` package cannot write a tensor in pieces. The widest types go first, to stay aligned."""
     tensors = sorted(tensors, key=lambda tensor: -1 if tensor.flat else -tensor.type.block_bytes)
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0

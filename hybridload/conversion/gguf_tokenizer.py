@@ -1,9 +1,9 @@
 """Describes a tokenizer in GGUF's keys."""
 
 import json
-import logging
 import random
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,53 +13,11 @@ from hybridload.text.split_rules import RULE_NAMED, RULES
 from hybridload.text.tokenizer import Tokenizer
 from hybridload.text.vocabulary import SPACE, Kind
 
-log = logging.getLogger(__name__)
-
 # Something of every class that some rule treats in a way of its own.
-_INGREDIENTS = (
-    *(
-        "word",
-        "Word",
-        "WORD",
-        "camelCase",
-        "'s",
-        "'LL",
-        "é",
-        "e\u0301",
-        "Ёж",
-        "नमस्ते",
-        "中文",
-        "かな",
-        "한글",
-        "ᲐᲑ",
-        "ა",
-    ),
-    *(
-        "1",
-        "23",
-        "4567",
-        "٣",
-        "½",
-        ".",
-        ",!",
-        "$",
-        "+=",
-        "/",
-        "_",
-        "（",
-        "。",
-        "😀",
-        " ",
-        " ",
-        "  ",
-        "\t",
-        "\n",
-        "\r\n",
-        "\u00a0",
-    ),
-)
+_INGREDIENTS = ["word", "Word", "WORD", "camelCase", "'s", "'LL", "é", "é", "Ёж", "नमस्ते", "中文", "かな", "한글", "ᲐᲑ", "ა", "1", "23", "4567", "٣", "½", ".", ",!", "$", "+=", "/", "_", "（", "。", "😀", " ", " ", "  ", "\t", "\n", "\r\n", "\xa0"]
 
 
+@cache
 def _probes() -> list[str]:
     generator = random.Random(0)
     return ["".join(generator.choices(_INGREDIENTS, k=12)) for _ in range(400)]
@@ -76,37 +34,30 @@ def split_rule_of(tokenizer: Tokenizer, whole_words_first: bool) -> str:
     if not alike:
         raise UnsupportedError(
             f"The tokenizer of {tokenizer._settings.origin} splits text by a rule that hybridload does not know. If "
-            f"llama.cpp does, name it with `pre_tokenizer` (--pre-tokenizer). The known ones are: {listed(RULE_NAMED, 30)}.",
+            "llama.cpp does, name it with `pre_tokenizer` (--pre-tokenizer). "
+            f"The known ones are: {listed(RULE_NAMED, len(RULE_NAMED))}.",
             path=tokenizer._settings.origin,
         )
     adds_bos = bool(tokenizer._settings.before)
-    return max(alike, key=lambda rule: (rule.whole_words_first == whole_words_first, rule.adds_bos == adds_bos)).names[
-        0
-    ]
+    best = max(alike, key=lambda rule: (rule.whole_words_first == whole_words_first, rule.adds_bos == adds_bos))
+    return best.names[0]
+
+
+def padding_token(index: int) -> str:
+    """What GGUF lists for a row that has no token."""
+    return f"[PAD{index}]"
 
 
 def _tokens(tokenizer: Tokenizer, rows: int, sentencepiece: bool) -> tuple[list[str], list[int]]:
-    beyond = [index for index in range(rows, tokenizer._size) if tokenizer._pipeline.id_to_token(index) is not None]
-    names = listed(repr(tokenizer._pipeline.id_to_token(index)) for index in beyond)
-    if set(beyond) - tokenizer._control_ids or set(beyond) & tokenizer._end_ids:
-        raise UnsupportedError(
-            f"The tokenizer of {tokenizer._settings.origin} has tokens for which the embedding's {rows:,} rows have no "
-            f"room: {names}. Resize the embedding, or remove those tokens.",
-            tokens=beyond,
-        )
-    if beyond:
-        log.warning("These control tokens have no row in the embedding, and are left out: %s.", names)
     tokens, kinds, unknown = [], [], tokenizer._settings.named.get("unk_token")
     for index in range(rows):
         token = tokenizer._pipeline.id_to_token(index)
-        if token is None:
-            token, kind = f"[PAD{index}]", Kind.UNUSED
+        if token in (None, padding_token(index)):
+            token, kind = padding_token(index), Kind.UNUSED
         elif index in tokenizer._added:
             control = Kind.UNKNOWN if sentencepiece and token == unknown else Kind.CONTROL
-            token, kind = (
-                tokenizer._added[index].content,
-                control if index in tokenizer._control_ids else Kind.USER_DEFINED,
-            )
+            token = tokenizer._added[index].content
+            kind = control if index in tokenizer._control_ids else Kind.USER_DEFINED
         else:
             kind = Kind.BYTE if sentencepiece and len(token) == 6 and token.startswith("<0x") else Kind.NORMAL
         tokens.append(token)
@@ -156,6 +107,16 @@ def _vocabulary_keys(tokenizer: Tokenizer, rows: int, pre_tokenizer: str | None)
     return keys | {"tokens": tokens, "token_type": kinds}
 
 
+def _sampling_keys(sampling: Mapping[str, Any]) -> dict[str, Any]:
+    """GGUF has no `do_sample`: a model samples if it has any of these keys but the penalty."""
+    samples = sampling.get("do_sample")
+    return {
+        f"general.sampling.{SAMPLING_KEYS[name]}": int(value) if name == "top_k" else float(value)
+        for name, value in {"temperature": 1.0, **sampling}.items()
+        if name in SAMPLING_KEYS and (samples or name == "repetition_penalty")
+    }
+
+
 def tokenizer_keys(
     tokenizer: Tokenizer, rows: int, end_ids: frozenset[int], pre_tokenizer: str | None
 ) -> dict[str, Any]:
@@ -176,16 +137,7 @@ def tokenizer_keys(
         TEMPLATE_KEY + ("" if name == "default" else f".{name}"): text for name, text in settings.templates.items()
     }
     metadata["tokenizer.chat_templates"] = [name for name in settings.templates if name != "default"]
-    sampling = settings.sampling if settings.sampling.get("do_sample") else {}
-    sampling = (
-        {"temperature": 1.0, **sampling}
-        if sampling
-        else {k: v for k, v in settings.sampling.items() if k == "repetition_penalty"}
-    )
-    for name, key in SAMPLING_KEYS.items():
-        if name in sampling:
-            metadata[f"general.sampling.{key}"] = int(sampling[name]) if name == "top_k" else float(sampling[name])
-    return metadata
+    return metadata | _sampling_keys(settings.sampling)
 
 
 def copied_keys(metadata: Mapping[str, Any], rows: int, pre_tokenizer: str | None) -> dict[str, Any]:

@@ -18,9 +18,8 @@ def _from_gguf(path: Path) -> dict[str, Floats]:
     for name in (name.removesuffix(_SUMS) for name in tensors if name.endswith(_SUMS)):
         counts = tensors[name + _COUNTS].values().reshape(-1, 1)
         sums = tensors[name + _SUMS].values().reshape(len(counts), -1)
-        means[name] = (
-            np.where(counts > 0, sums / np.maximum(counts, 1), 1).astype(np.float32).ravel()
-        )  # 1 for an unused expert
+        # An expert that was never chosen has all its columns weighed alike.
+        means[name] = np.where(counts > 0, sums / np.maximum(counts, 1), 1).astype(np.float32).ravel()
     return means
 
 

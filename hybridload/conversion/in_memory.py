@@ -1,5 +1,6 @@
 """`quant=`: quantizes a model's float matrices while it loads, as `convert` would."""
 
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -18,16 +19,14 @@ from hybridload.schema.tensors import EMBEDDING, HEAD
 from hybridload.sizes import format_size, parse_size
 from hybridload.views import View
 
+log = logging.getLogger(__name__)
+
 
 def _outputs(parts: Parts, quant: str) -> dict[tuple[str, int], Output]:
     recipe, outputs = recipe_named(quant, "quant"), {}
     for part in parts:
-        # The kernels need attn_k_b transposed, which only floats can be.
-        if (
-            not is_quantizable(part.name, part.columns)
-            or part.name.endswith("attn_k_b.weight")
-            or (parts.tied and part.name == HEAD)
-        ):
+        stays_float = part.name.endswith("attn_k_b.weight")  # the kernels need it transposed, which only floats can be
+        if not is_quantizable(part.name, part.columns) or stays_float or (parts.tied and part.name == HEAD):
             continue
         target = type_for(recipe, part.name, part.columns, parts.spec, parts.tied)
         if target.name in NEED_IMPORTANCE:
@@ -50,6 +49,9 @@ def _forget(view: View) -> None:
 
 def quantized(parts: Parts, options: LoadOptions) -> Parts:
     outputs = _outputs(parts, str(options.quant))
+    if not outputs:
+        log.info("quant=%r changes nothing: there are no float matrices of another type.", options.quant)
+        return parts
     total = sum(output.size for output in outputs.values())
     budget = system.available_memory() if options.ram is None else parse_size(options.ram, "ram")
     if total > budget:
@@ -59,7 +61,8 @@ def quantized(parts: Parts, options: LoadOptions) -> Parts:
             needed=total,
             budget=budget,
         )
-    memory, done, previous = system.reserve(total), 0, None
+    memory, done = system.reserve(total), 0
+    previous: Output | None = None
     with Progress("Quantizing", total, "bytes") as progress:
         for output, piece in encoded(outputs.values(), options.threads or system.default_threads()):
             memory[done : (done := done + len(piece))] = piece

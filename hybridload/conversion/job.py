@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import logging
+import os
 import re
 import shutil
 from collections import Counter
@@ -16,8 +17,8 @@ from hybridload.checkpoint.survey import SourceOptions
 from hybridload.conversion.choices import ConvertOptions
 from hybridload.conversion.files import File
 from hybridload.conversion.staging import Staging
-from hybridload.conversion.tensors import encoded
-from hybridload.conversion.to_gguf import gguf_files
+from hybridload.conversion.tensors import Output, encoded
+from hybridload.conversion.to_gguf import gguf_files, own_text_keys
 from hybridload.conversion.to_safetensors import TOKENIZER_FILES, ktransformers_files, safetensors_files
 from hybridload.errors import OptionError, UnsupportedError, WriteError, listed
 from hybridload.progress import Progress
@@ -51,13 +52,8 @@ class Job:
             sizes[tensor.type.name] += tensor.size
         lines = [f"{format_size(file.size):>10}  {self.folder / file.name}" for file in self.files]
         lines += [f"{format_size(size):>10}  in {counts[name]:,} {name} tensors" for name, size in sizes.most_common()]
-        copied = sum(tensor.is_copy for tensor in tensors)
-        return "\n".join(
-            [
-                *lines,
-                f"{format_size(self.size):>10}  in all ({self.size:,} bytes); {copied:,} of {len(tensors):,} tensors are copied",
-            ]
-        )
+        copied = f"{sum(tensor.is_copy for tensor in tensors):,} of {len(tensors):,} tensors are copied as they are"
+        return "\n".join([*lines, f"{format_size(self.size):>10}  in all ({self.size:,} bytes); {copied}"])
 
     def _outdated(self) -> list[Path]:
         """The files of an earlier model at this destination. Anything else there is left alone."""
@@ -76,32 +72,35 @@ class Job:
         ]
         return sorted({*weights, *(self.folder / name for name in ours if (self.folder / name).exists())})
 
-    def check(self) -> None:
-        assembly, outdated = self.checkpoint._assembly, self._outdated()
-        if any(path.is_dir() for path in outdated) or (self.folder.exists() and not self.folder.is_dir()):
-            raise OptionError(
-                f"{self.destination} is in the way: it is not the kind of thing to be written. Choose another name.",
-                option="destination",
-            )
-        read = [header.file.path for source in assembly.sources for header in source.headers]
-        read += [Path(self.options.imatrix).expanduser()] if self.options.imatrix else []
-        read += [
-            place / "config.json" if place.is_dir() else place
-            for place in assembly.text_from
-            if isinstance(place, Path)
-        ]
+    def _sources(self) -> Iterator[Path]:
+        """The files that this conversion reads, with the config of each folder that it reads from."""
+        assembly = self.checkpoint._assembly
+        for place in {*assembly.sources, *assembly.text_from}:
+            if isinstance(place, Path):
+                yield place / "config.json" if place.is_dir() else place
+            else:
+                yield from (header.file.path for header in place.headers)
+                yield from [place.path.with_name("config.json")] if place.config else []
+        yield from [Path(self.options.imatrix).expanduser()] if self.options.imatrix else []
+
+    def _check_place(self) -> None:
+        outdated = self._outdated()
+        for path in filter(Path.is_dir, outdated):
+            raise WriteError(f"{path} is a folder, where a file must go. Choose another destination.", path=path)
+        sources = [path for path in self._sources() if path.exists()]
         for path in outdated:
-            if path.exists() and any(each.exists() and path.samefile(each) for each in read):
+            if path.exists() and any(map(path.samefile, sources)):
                 raise OptionError(
                     f"{path} is a source of this conversion, and is never overwritten. Choose another destination.",
                     option="destination",
                 )
         if outdated and not self.options.force:
-            raise WriteError(
-                f"{listed(outdated, 3)} already exists. To replace it, pass force=True (--force).", path=outdated[0]
-            )
+            message = f"The destination already exists: {listed(outdated, 3)}. To replace it, pass `force` (--force)."
+            raise WriteError(message, path=outdated[0])
 
-    def check_space(self) -> None:
+    def check(self) -> None:
+        """Raises whatever would keep the files from being written."""
+        self._check_place()
         existing = next(each for each in (self.folder, *self.folder.absolute().parents) if each.exists())
         if (free := shutil.disk_usage(existing).free) < self.size:
             raise WriteError(
@@ -126,11 +125,11 @@ class Job:
     def run(self) -> list[Path]:
         try:
             with Staging(self.folder, self.destination.name if self.is_gguf else "conversion") as staging:
-                self.check()
-                self.check_space()
+                self.check()  # only now, as the leftovers of a killed run are gone
                 with Progress("Writing", self.size, "bytes") as progress:
                     for file in self.files:
                         self._write(staging, file, progress.advance)
+                self._check_place()  # hours may have passed
                 staging.commit(self._outdated())
         except WriteError:
             raise
@@ -146,8 +145,36 @@ class Job:
         return [self.folder / file.name for file in self.files]
 
 
+def _check_rows(checkpoint: Checkpoint) -> None:
+    """A control token may lack a row, as Gemma's token for images does in a model that reads only text."""
+    tokenizer, rows = checkpoint.tokenizer, checkpoint._parts.spec.vocabulary
+    beyond = [index for index in range(rows, tokenizer._size) if tokenizer._pipeline.id_to_token(index) is not None]
+    names = listed(repr(tokenizer._pipeline.id_to_token(index)) for index in beyond)
+    if set(beyond) - tokenizer._control_ids or set(beyond) & tokenizer._end_ids:
+        raise UnsupportedError(
+            f"The tokenizer of {tokenizer._settings.origin} has tokens for which the embedding's {rows:,} rows have no "
+            f"room: {names}. Resize the embedding, or remove those tokens.",
+            tokens=beyond,
+        )
+    if beyond:
+        log.warning("These control tokens have no row in the embedding, and cannot be used: %s.", names)
+
+
+def _warn(tensors: list[Output], options: ConvertOptions) -> None:
+    if twice := [tensor.name for tensor in tensors if tensor.requantizes]:
+        log.warning(
+            "%d tensors, such as %s, are already quantized, and lose more by being quantized again. "
+            "Start from the original weights if you can.",
+            *(len(twice), twice[0]),
+        )
+    if options.imatrix and all(tensor.importance is None for tensor in tensors):
+        log.warning("%s is not used: it has nothing for any tensor that ggml quantizes here.", options.imatrix)
+
+
 @contextlib.contextmanager
 def prepare(source: PathLike, destination: PathLike, options: ConvertOptions, sources: SourceOptions) -> Iterator[Job]:
+    if not isinstance(destination, str | os.PathLike) or destination == "":
+        raise OptionError(f"The destination should be a path, not {destination!r}.", option="destination")
     path = Path(destination).expanduser()
     is_gguf = path.suffix.lower() == ".gguf"
     if options.format and is_gguf != (options.format == "gguf"):
@@ -155,19 +182,20 @@ def prepare(source: PathLike, destination: PathLike, options: ConvertOptions, so
             f"format={options.format!r} does not go with {path}: a GGUF's name ends in .gguf, and no other does.",
             option="format",
         )
+    folder = path.parent if is_gguf else path
+    for file in filter(os.path.isfile, (folder, *folder.parents)):
+        raise WriteError(f"{file} is a file, where a folder must go. Choose another destination.", path=file)
     with open_whole(source, sources, precise=True) as checkpoint:
+        if options.experts_type and not checkpoint._parts.spec.expert_count:
+            raise OptionError(f"{source} has no experts, so leave out `experts_type`.", option="experts_type")
         if checkpoint._parts.spec.eagle:
             raise UnsupportedError(f"{source} is an Eagle3 head. It runs as it is, and is not converted.", path=source)
+        if not (is_gguf and own_text_keys(checkpoint, options)):
+            _check_rows(checkpoint)
         if is_gguf:
             files = gguf_files(checkpoint, path, options)
         else:
-            files = (ktransformers_files if options.format == "ktransformers" else safetensors_files)(
-                checkpoint, options
-            )
-        if twice := [tensor.name for file in files for tensor in file.tensors if tensor.requantizes]:
-            log.warning(
-                "%d tensors, such as %s, are already quantized, and lose more by being quantized again. "
-                "Start from the original weights if you can.",
-                *(len(twice), twice[0]),
-            )
+            lay_out = ktransformers_files if options.format == "ktransformers" else safetensors_files
+            files = lay_out(checkpoint, options)
+        _warn([tensor for file in files for tensor in file.tensors], options)
         yield Job(checkpoint, path, is_gguf, files, options)

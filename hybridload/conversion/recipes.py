@@ -105,21 +105,19 @@ def _wanted(recipe: Recipe, gguf_name: str, spec: Spec, tied: bool) -> str:
     if not gguf_name.startswith("blk."):
         return recipe.embedding or recipe.base
     _, index, kind, *_ = gguf_name.split(".")
+    if recipe.experts and kind.endswith("_exps"):
+        return recipe.experts
     mixer = spec.layers[int(index)].mixer
     is_values, is_down = kind in ("attn_v", "attn_qkv", "attn_kv_b"), kind.startswith("ffn_down")
-    options = [(recipe.experts if kind.endswith("_exps") else None) or recipe.base]
+    options = [recipe.base]
     if is_values:
         shared = isinstance(mixer, Attention) and mixer.heads >= 4 * mixer.kv_heads
         options += filter(None, [recipe.values, recipe.shared_values if shared else None])
-    options += filter(
-        None, [recipe.down if is_down else None, recipe.attention_output if kind == "attn_output" else None]
-    )
+    if is_down or kind == "attn_output":
+        options += filter(None, [recipe.down if is_down else recipe.attention_output])
     if recipe.favoured and (is_values or is_down) and recipe.favoured[0](int(index), len(spec.layers)):
         options.append(recipe.favoured[1])
-    if spec.expert_count == 8 and kind in (
-        "attn_k",
-        "attn_v",
-    ):  # beside a few large experts, these bits are nearly free
+    if spec.expert_count == 8 and kind in ("attn_k", "attn_v"):  # nearly free beside a few large experts
         options.append("Q8_0")
     return max(options, key=lambda name: TYPES[name].block_bytes / TYPES[name].block_values)
 

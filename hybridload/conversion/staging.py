@@ -10,11 +10,11 @@ import os
 import shutil
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from hybridload.errors import OptionError
+from hybridload.errors import WriteError
 
 _UNFINISHED = ".unfinished"
 
@@ -50,9 +50,8 @@ class Staging:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(self._lock)
-            raise OptionError(
-                f"Another conversion is writing to {self.folder}. Wait for it.", option="destination"
-            ) from None
+            message = f"Another conversion is writing to the same destination in {self.folder}. Wait for it."
+            raise WriteError(message, path=self.folder) from None
         except OSError:
             pass  # some network file systems have no locks
         if self._whole.exists():
@@ -79,8 +78,12 @@ class Staging:
             stream.flush()
             os.fsync(stream.fileno())
 
-    def commit(self, outdated: Sequence[Path]) -> None:
+    def commit(self, outdated: list[Path]) -> None:
         with _uninterrupted():
+            new = list(self._new.iterdir())
+            if len(new) == 1 and outdated == [self.folder / new[0].name.removesuffix(_UNFINISHED)]:
+                new[0].replace(outdated[0])  # in one step, so that there is a model under that name at all times
+                return
             (listing := self._root / "listing").write_bytes(
                 b"\0".join(bytes(path.relative_to(self.folder)) for path in outdated)
             )

@@ -2,28 +2,36 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from hybridload.checkpoint.weight import Weight
 from hybridload.conversion.quantizers import quantize
-from hybridload.errors import FormatError
+from hybridload.errors import FormatError, OptionError
 from hybridload.formats.stored import Bytes, Floats, LoadedBytes, Shape, StoredTensor
 from hybridload.formats.types import FLOATS, TYPES, TensorType
 from hybridload.views import View
 
 _SLAB = 2**18  # values in one task: a megabyte of floats, which stays in a core's own cache
-_MOST_THREADS = 32  # each has two slabs in flight, so this bounds the memory
+_TRANSPOSED_SLAB = 2**22  # such a slab reads every stored row, so there should be few of them
+_MOST_IN_FLIGHT = 2**24  # values; this bounds the memory, whatever the number of threads
+_LARGEST_F16 = 65504
 
 
-def slabs(view: View) -> Iterator[View]:
+def slabs(view: View, size: int | None = None) -> Iterator[View]:
     rows, columns = view.shape
-    step = max(1, _SLAB // max(columns, 1))
+    step = max(1, (size or _SLAB) // max(columns, 1))
     return (view.take(range(start, min(start + step, rows))) for start in range(0, rows, step))
+
+
+def _values(slab: View) -> Floats:
+    """A transposed slab is gathered from a few stored rows at a time."""
+    if not slab.transposed or slab.shape[1] == 1:
+        return slab.values()
+    return np.hstack([strip.values().T for strip in slabs(slab.transpose())])
 
 
 def is_copyable(view: View, target: TensorType) -> bool:
@@ -63,37 +71,37 @@ class Output:
         was_quantized = any(tensor.type.block_values > 1 for view in self.weight._views() for tensor in view.tensors())
         return was_quantized and self.type.name not in FLOATS and not self.is_copy
 
-    def _encode(self, slab: View, importance: Floats | None) -> Bytes:
-        if is_copyable(slab, self.type):
+    def encode(self, slab: View, item: int) -> Bytes:
+        """The bytes of some rows of one item, such as one expert."""
+        if is_copyable(slab, self.type) and not slab.transposed:
             return slab.packed().ravel()
-        values = slab.values()
-        if self.type.name != "F32" and not max(values.max(), -values.min()) <= (
-            65504 if self.type.name == "F16" else 3e38
-        ):
-            fault = (
-                "too large for F16. Use BF16" if np.isfinite(values).all() else "that are not finite. Download it again"
-            )
-            raise FormatError.at(self.weight.files[0], f"has values in {self.name} {fault}.")
-        return quantize(values, self.type, importance)
+        values = _values(slab)
+        largest = max(values.max(), -values.min())
+        if not np.isfinite(largest):
+            problem = f"has values in {self.name} that are not finite. Download it again."
+            raise FormatError.at(next(slab.tensors()).files[0], problem)
+        if self.type.name == "F16" and largest > _LARGEST_F16:
+            raise OptionError(f"{self.name} has values too large for F16. Use BF16.", option="type")
+        if self.importance is None:
+            return quantize(values, self.type)
+        by_item = self.importance.reshape(-1, slab.shape[1])
+        return quantize(values, self.type, by_item[item % len(by_item)])
 
-    def tasks(self) -> Iterator[Callable[[], Bytes]]:
-        for item, view in enumerate(self.weight._views()):
-            importance = None
-            if self.importance is not None:
-                by_item = self.importance.reshape(-1, view.shape[1])
-                importance = by_item[item % len(by_item)]
-            yield from (partial(self._encode, slab, importance) for slab in slabs(view))
+
+def _tasks(outputs: Iterable[Output]) -> Iterator[tuple[Output, View, int]]:
+    for output in outputs:
+        for item, view in enumerate(output.weight._views()):
+            for slab in slabs(view, _TRANSPOSED_SLAB if view.transposed else _SLAB):
+                yield output, slab, item
 
 
 def encoded(outputs: Iterable[Output], threads: int) -> Iterator[tuple[Output, Bytes]]:
     """Each output's bytes, in order and in pieces."""
-    threads = min(threads, _MOST_THREADS)
-    running: deque[tuple[Output, Future[Bytes]]] = deque()
+    running: deque[tuple[Output, Future[Bytes], int]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for output in outputs:
-            for task in output.tasks():
-                running.append((output, pool.submit(task)))
-                if len(running) > 2 * threads:
-                    done, future = running.popleft()
-                    yield done, future.result()
-        yield from ((done, future.result()) for done, future in running)
+        for output, slab, item in _tasks(outputs):
+            running.append((output, pool.submit(output.encode, slab, item), math.prod(slab.shape)))
+            while len(running) > 2 * threads or sum(values for *_, values in running) > _MOST_IN_FLIGHT:
+                done, future, _ = running.popleft()
+                yield done, future.result()
+        yield from ((done, future.result()) for done, future, _ in running)

@@ -13,7 +13,7 @@ from hybridload.conversion.files import File, gguf_file, shards
 from hybridload.conversion.gguf_tokenizer import copied_keys, tokenizer_keys
 from hybridload.conversion.recipes import RECIPES
 from hybridload.conversion.tensors import Output, constant
-from hybridload.errors import UnsupportedError
+from hybridload.errors import UnsupportedError, printable
 from hybridload.formats.stored import StoredTensor
 from hybridload.schema.family import Family, GgufFields
 from hybridload.schema.metadata import gguf_from_config
@@ -48,11 +48,16 @@ def _check_faithful(checkpoint: Checkpoint, family: Family, keys: Mapping[str, A
         )
 
 
-def _text_keys(checkpoint: Checkpoint, options: ConvertOptions) -> dict[str, Any]:
+def own_text_keys(checkpoint: Checkpoint, options: ConvertOptions) -> dict[str, Any]:
+    """The tokenizer of a GGUF source, which is copied even if it is of a kind that we cannot run."""
     first, rows = checkpoint._assembly.text_from[0], checkpoint._parts.spec.vocabulary
-    if isinstance(first, Source) and (keys := copied_keys(first.metadata, rows, options.pre_tokenizer)):
-        return keys
-    return tokenizer_keys(checkpoint.tokenizer, rows, checkpoint._end_ids, options.pre_tokenizer)
+    return copied_keys(first.metadata, rows, options.pre_tokenizer) if isinstance(first, Source) else {}
+
+
+def _text_keys(checkpoint: Checkpoint, options: ConvertOptions) -> dict[str, Any]:
+    return own_text_keys(checkpoint, options) or tokenizer_keys(
+        checkpoint.tokenizer, checkpoint._parts.spec.vocabulary, checkpoint._end_ids, options.pre_tokenizer
+    )
 
 
 def _file_type(options: ConvertOptions, source: Source, outputs: list[Output]) -> int:
@@ -62,6 +67,14 @@ def _file_type(options: ConvertOptions, source: Source, outputs: list[Output]) -
         return known
     largest = max(outputs, key=lambda each: each.size * each.name.startswith("blk.")).type.name
     return next((recipe.file_type for recipe in RECIPES.values() if largest in (recipe.base, recipe.experts)), 0)
+
+
+def _name_of(source: Source) -> str:
+    if source.format == "gguf":
+        return printable(source.path.stem)
+    folder = source.path.parent.resolve()
+    in_hub_cache = folder.parent.name == "snapshots"  # as models--ORG--NAME/snapshots/COMMIT
+    return printable(folder.parent.parent.name.split("--")[-1] if in_hub_cache else folder.name)
 
 
 def gguf_files(checkpoint: Checkpoint, destination: Path, options: ConvertOptions) -> list[File]:
@@ -78,14 +91,16 @@ def gguf_files(checkpoint: Checkpoint, destination: Path, options: ConvertOption
 
     metadata = {
         "general.type": "model",
-        "general.name": Path(assembly.name).name,
+        "general.name": _name_of(source),
         **{key: source.metadata[key] for key in source.metadata if key.startswith(_DESCRIPTIVE)},
         "general.file_type": _file_type(options, source, outputs),
         "general.quantization_version": _QUANTIZATION_VERSION,
-        **{f"{family.architecture}.{key}": value for key, value in keys.items()},
+        **{f"{family.architecture}.{key}": value for key, value in sorted(keys.items())},
         **_text_keys(checkpoint, options),
     }
-    groups = shards(outputs, options.shard_bytes)
+    groups = [outputs]
+    if options.shard_bytes:
+        groups = shards(outputs, options.shard_bytes, gguf_file("", family.architecture, metadata, []).size)
     if len(groups) == 1:
         return [gguf_file(destination.name, family.architecture, metadata, outputs)]
     return [

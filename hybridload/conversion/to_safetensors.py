@@ -1,8 +1,10 @@
 """Lays a checkpoint out as a folder: for transformers, or in ktransformers' merged layout."""
 
+import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from hybridload.checkpoint.mapping import LAYER
 from hybridload.checkpoint.weight import Weight
 from hybridload.conversion.choices import ConvertOptions, gguf_output
 from hybridload.conversion.files import File, json_file, safetensors_file, shards
+from hybridload.conversion.gguf_tokenizer import padding_token
 from hybridload.conversion.quantizers import quantize
 from hybridload.conversion.recipes import is_quantizable
 from hybridload.conversion.tensors import Output, constant
@@ -23,6 +26,7 @@ from hybridload.formats.types import FLOATS, TYPES, TensorType
 from hybridload.schema.table import Entry
 from hybridload.schema.tensors import HEAD
 from hybridload.sources.hub import TEXT_FILES
+from hybridload.text.tokenizer import Tokenizer
 
 _SHARD_BYTES = 5 * 2**30
 _TORCH_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -33,7 +37,8 @@ def _float_type(checkpoint: Checkpoint, options: ConvertOptions) -> TensorType:
     if options.recipe:
         if options.recipe.base not in FLOATS:
             raise OptionError(
-                f"Safetensors cannot hold {options.type}. Choose from {', '.join(FLOATS)}, or end the destination in .gguf.",
+                f"Safetensors cannot hold {options.type}. Choose from {', '.join(FLOATS)}. For a GGUF, end the "
+                "destination in .gguf; for the experts of ktransformers' layout, use `experts_type`.",
                 option="type",
             )
         return TYPES[options.recipe.base]
@@ -57,6 +62,15 @@ def _float_output(name: str, entry: Entry, weight: Weight, usual: TensorType, op
     return Output(name, weight, usual if _holds_exactly(usual, weight) else TYPES["F32"])
 
 
+def _tokenizer_file(tokenizer: Tokenizer) -> File:
+    """Without the tokens that a GGUF lists for the padding at the end, which must never be sampled."""
+    document = json.loads(tokenizer._standalone().to_str())
+    vocabulary, last = document["model"]["vocab"], tokenizer._size - 1
+    while vocabulary.pop(padding_token(last), None) is not None:
+        last -= 1
+    return File("tokenizer.json", json.dumps(document, ensure_ascii=False).encode())
+
+
 def _text_files(checkpoint: Checkpoint) -> Iterator[File]:
     tokenizer = checkpoint.tokenizer
     settings, origin = tokenizer._settings, Path(tokenizer._settings.origin)
@@ -73,7 +87,7 @@ def _text_files(checkpoint: Checkpoint) -> Iterator[File]:
             fields["chat_template"] = [{"name": name, "template": text} for name, text in settings.templates.items()]
         elif settings.templates:
             yield File("chat_template.jinja", settings.templates["default"].encode())
-        yield File("tokenizer.json", tokenizer._standalone().to_str().encode())
+        yield _tokenizer_file(tokenizer)
         yield json_file("tokenizer_config.json", fields)
     yield json_file("generation_config.json", checkpoint._generation_config())
 
@@ -137,7 +151,7 @@ def _merged_outputs(
 
 
 def ktransformers_files(checkpoint: Checkpoint, options: ConvertOptions) -> list[File]:
-    """Routed experts as GGUF bytes, everything else as in transformers but under GGUF's names; a file for each layer."""
+    """Routed experts as GGUF bytes, the rest as in transformers but under GGUF's names; a file for each layer."""
     table, usual = checkpoint._parts.table, _float_type(checkpoint, options)
     if not checkpoint._parts.spec.expert_count or options.split_size:
         raise OptionError(
@@ -148,15 +162,8 @@ def ktransformers_files(checkpoint: Checkpoint, options: ConvertOptions) -> list
         part = entry.parts[0]
         if part.is_expert and part.columns:
             packed = gguf_output(checkpoint, entry, options)
-            outputs.append(Output(packed.name, packed.weight, packed.type, packed.importance, flat=True))
-            outputs.append(
-                constant(
-                    entry.name.replace(".weight", ".ggml_type"),
-                    np.array(packed.type.ggml_id, np.int64),
-                    "I64",
-                    packed.weight,
-                )
-            )
+            type_name, type_id = entry.name.replace(".weight", ".ggml_type"), np.array(packed.type.ggml_id, np.int64)
+            outputs += [replace(packed, flat=True), constant(type_name, type_id, "I64", packed.weight)]
         elif not entry.name.endswith("attn_v_b.weight"):
             layout = table.usual("hf", part.name)
             if layout.parts != entry.parts and not entry.name.endswith("attn_k_b.weight"):
