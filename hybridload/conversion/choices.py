@@ -64,9 +64,9 @@ class ConvertOptions:
 def kept_type(weight: Weight) -> TensorType:
     """The weight's own type if its bytes can be copied; else a float type that loses next to nothing."""
     own = TYPES.get(weight.type)
-    if own and own.ggml_id is not None and own.runnable and own.name != "F8_E4M3":
-        if own.name in FLOATS or all(is_copyable(view, own) for view in weight._views()):
-            return own
+    in_gguf = own and own.ggml_id is not None and own.runnable and own.name != "F8_E4M3"
+    if own and in_gguf and (own.name in FLOATS or all(is_copyable(view, own) for view in weight._views())):
+        return own
     return TYPES["F32" if weight.type == "F64" else "BF16"]
 
 

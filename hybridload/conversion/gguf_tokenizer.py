@@ -14,13 +14,16 @@ from hybridload.text.tokenizer import Tokenizer
 from hybridload.text.vocabulary import SPACE, Kind
 
 # Something of every class that some rule treats in a way of its own.
-_INGREDIENTS = ["word", "Word", "WORD", "camelCase", "'s", "'LL", "é", "é", "Ёж", "नमस्ते", "中文", "かな", "한글", "ᲐᲑ", "ა", "1", "23", "4567", "٣", "½", ".", ",!", "$", "+=", "/", "_", "（", "。", "😀", " ", " ", "  ", "\t", "\n", "\r\n", "\xa0"]
+_INGREDIENTS = (
+    "word|Word|WORD|camelCase|'s|'LL|é|e\u0301|Ёж|नमस्ते|中文|かな|한글|ᲐᲑ|ა|"
+    "1|23|4567|٣|½|.|,!|$|+=|/|_|（|。|😀| | |  |\t|\n|\r\n|\u00a0"
+)
 
 
 @cache
 def _probes() -> list[str]:
     generator = random.Random(0)
-    return ["".join(generator.choices(_INGREDIENTS, k=12)) for _ in range(400)]
+    return ["".join(generator.choices(_INGREDIENTS.split("|"), k=12)) for _ in range(400)]
 
 
 def split_rule_of(tokenizer: Tokenizer, whole_words_first: bool) -> str:

@@ -1,7 +1,8 @@
-"""Guesses a reply's next tokens, so that one pass can check several; and decides when that pays."""
+"""Guesses a reply's next tokens, so that one pass can check several."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from hybridload.backends.backend import Backend
 from hybridload.formats.stored import Floats
 from hybridload.generation.sequence import CachedSequence
 
-LONGEST_DRAFT = 12
+SHORT_BACKLOG = 16  # tokens that a draft takes along in its first guessing pass
 
 
 class Draft(ABC):
@@ -20,6 +21,10 @@ class Draft(ABC):
     def observe(self, tokens: Sequence[int], position: int, features: Floats) -> None:  # noqa: B027
         """The target has run `tokens` from `position` on, and reported these features."""
 
+    def follow(self, tokens: Sequence[int]) -> Iterator[int]:
+        """Works off a backlog, such as a prompt, before `propose`. Yields the number of tokens in each pass."""
+        yield from ()
+
     @abstractmethod
     def propose(self, tokens: Sequence[int], count: int) -> list[int]:
         """Up to `count` tokens that may follow. The target has run all of `tokens` but the last."""
@@ -28,7 +33,7 @@ class Draft(ABC):
 class NgramDraft(Draft):
     """Proposes whatever followed the longest earlier occurrence of the last few tokens."""
 
-    _SHORTEST, _LONGEST = 2, 8
+    _SHORTEST, _LONGEST = 3, 8
 
     def __init__(self) -> None:
         self._known: list[int] = []
@@ -38,16 +43,16 @@ class NgramDraft(Draft):
         kept = len(self._known) if tokens[: len(self._known)] == self._known else 0
         self._array, self._known = np.append(self._array[:kept], np.array(tokens[kept:], np.int32)), list(tokens)
         ends, matched = np.flatnonzero(self._array[:-1] == tokens[-1]), 1
-        while matched < self._LONGEST:
+        while matched < min(self._LONGEST, len(tokens)):
             longer = ends[ends >= matched]
-            longer = longer[self._array[longer - matched] == tokens[-1 - matched]] if len(longer) else longer
-            if not len(longer):
+            if not len(longer := longer[self._array[longer - matched] == tokens[-1 - matched]]):
                 break
             ends, matched = longer, matched + 1
-        if not len(ends) or matched < self._SHORTEST:
+        if matched < self._SHORTEST:
             return []
-        # A short match is often chance, so it earns a short guess.
-        return list(tokens[ends[-1] + 1 :][: count if matched == self._LONGEST else min(count, matched - 1)])
+        # A short match is often chance, so it earns a short guess. One that reaches the end goes on as a loop.
+        length = count if matched == self._LONGEST else min(count, matched - 1)
+        return list(islice(cycle(tokens[ends[-1] + 1 : ends[-1] + 1 + length]), length))
 
 
 class ModelDraft(Draft):
@@ -57,10 +62,21 @@ class ModelDraft(Draft):
         """Both models have rows for the first `vocabulary` ids."""
         self._sequence, self._vocabulary = CachedSequence(backend), vocabulary
 
+    def _readable(self, tokens: Sequence[int]) -> Sequence[int]:
+        """Any token will do in place of one that only the target has."""
+        return tokens if max(tokens) < self._vocabulary else [min(each, self._vocabulary - 1) for each in tokens]
+
+    def follow(self, tokens: Sequence[int]) -> Iterator[int]:
+        sequence, tokens = self._sequence, self._readable(tokens)
+        if len(tokens) - sequence.shared_with(tokens) > SHORT_BACKLOG:
+            passes = sequence.start(tokens[:-1], len(tokens))
+            done = len(sequence.tokens)
+            for _ in passes:
+                yield len(sequence.tokens) - done
+                done = len(sequence.tokens)
+
     def propose(self, tokens: Sequence[int], count: int) -> list[int]:
-        if max(tokens) >= self._vocabulary:
-            return []
-        *_, output = self._sequence.catch_up(tokens)
+        *_, output = self._sequence.catch_up(self._readable(tokens))
         self._sequence.save(briefly=True)
         proposal: list[int] = []
         while True:
@@ -68,46 +84,3 @@ class ModelDraft(Draft):
             if len(proposal) == count:
                 return proposal
             output = self._sequence.extend(proposal[-1:], 1)
-
-
-class Pacer:
-    """Chooses each draft's length from measured times and acceptance, and pauses while drafting loses.
-
-    On a mixture of experts every extra token reads more experts, so a draft can lose even when it is often right.
-    """
-
-    _MEMORY = 0.8  # how much of an average survives one more measurement
-    _RISK = 0.02  # the share of the time that failed attempts may cost
-
-    def __init__(self) -> None:
-        self._plain: float | None = None  # seconds for a step without a draft
-        self._extra = 0.0  # seconds for each drafted token, proposing and checking together
-        self._accepted, self._judged = 1.0, 1.5
-        self._credit = 0.0  # seconds that drafting may still lose
-
-    def length(self) -> int:
-        if self._plain is None or self._credit < 0:
-            return 0
-        if not self._extra:
-            return 1
-        chance, plain = self._accepted / self._judged, self._plain
-
-        def speed(length: int) -> float:
-            return sum(chance**index for index in range(length + 1)) / (plain + length * self._extra)
-
-        return max(range(1, LONGEST_DRAFT + 1), key=speed)
-
-    def record(self, drafted: int, accepted: int, seconds: float) -> None:
-        if not drafted or self._plain is None:
-            self._plain = seconds if self._plain is None else self._averaged(self._plain, seconds)
-            self._credit += self._RISK * seconds if self._credit < 0 else 0
-            return
-        extra = max(seconds - self._plain, 0.01 * self._plain) / drafted
-        self._extra = self._averaged(self._extra, extra) if self._extra else extra
-        self._accepted = self._MEMORY * self._accepted + accepted
-        self._judged = self._MEMORY * self._judged + accepted + (accepted < drafted)
-        # Old gains are forgotten, or a long quotation would pay for a long run of bad guesses after it.
-        self._credit = min(self._credit + (accepted + 1) * self._plain - seconds, 2 * self._plain)
-
-    def _averaged(self, average: float, measured: float) -> float:
-        return self._MEMORY * average + (1 - self._MEMORY) * min(measured, 3 * average)

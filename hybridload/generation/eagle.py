@@ -1,12 +1,12 @@
 """Drafts with an Eagle3 head, which follows its target through every token."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from hybridload.backends.backend import Backend, Output
 from hybridload.formats.stored import Floats
-from hybridload.generation.drafts import Draft
+from hybridload.generation.drafts import SHORT_BACKLOG, Draft
 from hybridload.generation.sequence import common_prefix
 from hybridload.planning.footprint import CHUNK
 
@@ -32,26 +32,29 @@ class EagleDraft(Draft):
         self._waiting[position - self._done :] = list(features * self._scale)
         # The latest features may be of guesses that are about to be rejected.
         while position - self._done > CHUNK:
-            self._follow(tokens, CHUNK, 0)
+            self._advance(tokens, CHUNK, 0)
 
-    def _follow(self, tokens: Sequence[int], count: int, wanted: int) -> Output:
+    def _advance(self, tokens: Sequence[int], count: int, wanted: int) -> Output:
         following = tokens[self._done + 1 : self._done + 1 + count]
         output = self._from_target.forward(self._state, following, self._done, wanted, np.stack(self._waiting[:count]))
         self._done, self._waiting = self._done + count, self._waiting[count:]
         return output
 
+    def follow(self, tokens: Sequence[int]) -> Iterator[int]:
+        self._tokens = list(tokens)
+        while (backlog := len(tokens) - 1 - self._done) > SHORT_BACKLOG:
+            self._advance(tokens, count := min(backlog - 1, CHUNK), 0)
+            yield count
+
     def propose(self, tokens: Sequence[int], count: int) -> list[int]:
         self._tokens, position = list(tokens), len(tokens) - 1
-        if not self._done < position <= self._done + len(self._waiting):
-            return []
-        while position - self._done > CHUNK:
-            self._follow(tokens, CHUNK, 0)
-        output, proposal = self._follow(tokens, position - self._done, 1), []
+        output = self._advance(tokens, position - self._done, 1)
         self._waiting = []
+        proposal: list[int] = []
         while True:
             proposal.append(self._target_ids[output.logits[0].argmax()])
-            if len(proposal) == count or output.reported is None:
+            if len(proposal) == count:
                 return proposal
-            output = self._from_itself.forward(
-                self._state, proposal[-1:], position + len(proposal) - 1, 1, output.reported[-1:]
-            )
+            assert output.reported is not None
+            at = position + len(proposal) - 1
+            output = self._from_itself.forward(self._state, proposal[-1:], at, 1, output.reported[-1:])

@@ -1,5 +1,6 @@
 """A run of tokens with its caches, which can be extended, rolled back and reused for a shared prefix."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from hybridload.planning.footprint import CHUNK, SAVED_STATES
 
 # The next turn of a chat usually repeats a prompt but for its last few tokens, which open the reply.
 _TURN_OPENING = 16
+_WORTH_SAVING = 64  # tokens; running fewer again costs less than the extra pass and the copy
+_SHARED_PER_LOST = 8  # a prompt that repeats all but a ninth of the last one is the same conversation
 
 
 def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
@@ -24,6 +27,8 @@ class CachedSequence:
     def __init__(self, backend: Backend) -> None:
         self._backend, self._state = backend, backend.new_state()
         self.tokens: list[int] = []
+        self.prompt_length = 0  # of the last prompt that it was chosen for
+        self._brief = 0  # the position that was last saved briefly
         self._written = 0  # positions that the state has seen, which may be more than it now stands for
         self._saved: dict[int, tuple[Any, int]] = {}  # position -> a copy of the state, and its `_written`
 
@@ -40,10 +45,13 @@ class CachedSequence:
 
     def save(self, *, briefly: bool = False) -> None:
         """Makes sure that this position can be returned to; `briefly`, within the next few tokens."""
-        if self._state.rewind_limit < (CHUNK if briefly else float("inf")) and self.tokens:
-            if len(self._saved) == SAVED_STATES:
-                del self._saved[max(self._saved) if briefly else min(self._saved)]
-            self._saved[len(self.tokens)] = self._state.save(), self._written
+        position = len(self.tokens)
+        if not position or position in self._saved or self._state.rewind_limit >= (CHUNK if briefly else math.inf):
+            return
+        self._saved.pop(self._brief, None)
+        if len(self._saved) == SAVED_STATES:
+            del self._saved[min(self._saved)]
+        self._saved[position], self._brief = (self._state.save(), self._written), position if briefly else 0
 
     def extend(self, token_ids: Sequence[int], wanted: int, features: Floats | None = None) -> Output:
         """Runs at most one chunk. If that fails or is interrupted, its tokens count as overwritten."""
@@ -55,21 +63,30 @@ class CachedSequence:
     def shared_with(self, tokens: Sequence[int]) -> int:
         return common_prefix(self.tokens, tokens)
 
-    def rewind_for(self, tokens: Sequence[int], wanted: int = 1) -> int:
-        """Keeps as much as `tokens` can use, given that the last `wanted` must be run for their logits."""
-        return self.rewind(min(self.shared_with(tokens), len(tokens) - wanted))
+    def _landmarks(self, length: int, shared: int) -> set[int]:
+        """Where later prompts may part from this one: at the reply, before a question, and where this one parted."""
+        if self._state.rewind_limit == math.inf:
+            return set()
+        far = {each for each in (shared, length - CHUNK) if each - len(self.tokens) >= _WORTH_SAVING}
+        return far | {length - _TURN_OPENING}
+
+    def start(self, prompt: Sequence[int], reusable: int) -> Iterator[Output]:
+        """Keeps at most `reusable` tokens, at once. The result runs the rest of the prompt."""
+        shared = min(self.shared_with(prompt), reusable, len(prompt) - 1)
+        self.rewind(shared)
+        return self._chunks(prompt, 1, self._landmarks(len(prompt), shared))
 
     def catch_up(self, tokens: Sequence[int], wanted: int = 1) -> Iterator[Output]:
         """Makes this sequence `tokens`, a chunk at a time, with logits for the last `wanted` of them."""
-        position, first_wanted = self.rewind_for(tokens, wanted), len(tokens) - wanted
-        forgets = self._state.rewind_limit < float("inf")
-        landmark = len(tokens) - _TURN_OPENING if forgets and wanted == 1 else 0
-        while position < len(tokens):
-            end = min(position + CHUNK, landmark if position < landmark else len(tokens))
-            output = self.extend(tokens[position:end], max(0, end - max(position, first_wanted)))
-            if landmark - 2 * CHUNK < end <= landmark:
+        self.rewind(min(self.shared_with(tokens), len(tokens) - wanted))
+        yield from self._chunks(tokens, wanted, set())
+
+    def _chunks(self, tokens: Sequence[int], wanted: int, landmarks: set[int]) -> Iterator[Output]:
+        while (position := len(self.tokens)) < len(tokens):
+            end = min([position + CHUNK, len(tokens), *(each for each in landmarks if each > position)])
+            output = self.extend(tokens[position:end], max(0, end - max(position, len(tokens) - wanted)))
+            if end in landmarks:
                 self.save()
-            position = end
             yield output
 
 
@@ -81,12 +98,13 @@ class SequencePool:
         self._sequences = [CachedSequence(backend)]  # least recently used first
 
     def best_for(self, tokens: Sequence[int]) -> CachedSequence:
-        """The one that shares most with `tokens`, unless using it would destroy more than it saves."""
+        """The one that shares most with `tokens`, unless that is another conversation with the same opening."""
         shared, best = max(((each.shared_with(tokens), each) for each in self._sequences), key=lambda pair: pair[0])
-        if 2 * shared < len(best.tokens):
+        if _SHARED_PER_LOST * (best.prompt_length - shared) > shared:
             if len(self._sequences) < self._size:
                 self._sequences.insert(0, CachedSequence(self._backend))
             best = self._sequences[0]
         self._sequences.remove(best)
         self._sequences.append(best)
+        best.prompt_length = len(tokens)
         return best

@@ -8,7 +8,8 @@ from typing import Any
 
 from hybridload.backends.backend import Backend, Output
 from hybridload.errors import OptionError
-from hybridload.generation.drafts import Draft, Pacer
+from hybridload.generation.drafts import Draft
+from hybridload.generation.pacer import Pacer
 from hybridload.generation.reply import Reply, Stats, StopReason
 from hybridload.generation.sampling import Sampler, Settings
 from hybridload.generation.sequence import CachedSequence, SequencePool
@@ -25,6 +26,11 @@ class Runner:
     sequences: SequencePool
     draft: Draft | None = None
     pacer: Pacer = field(default_factory=Pacer)
+
+    def show_draft(self, sequence: CachedSequence, output: Output) -> None:
+        """Passes on the features of the tokens that `sequence` has just run."""
+        if self.draft and output.reported is not None:
+            self.draft.observe(sequence.tokens, len(sequence.tokens) - len(output.reported), output.reported)
 
 
 class Engine:
@@ -56,13 +62,8 @@ class Stream(Iterator[Piece]):
         text: ReplyText,
         end_ids: frozenset[int],
     ) -> None:
-        self._engine, self._settings, self._sampler, self._text, self._end_ids = (
-            engine,
-            settings,
-            sampler,
-            text,
-            end_ids,
-        )
+        self._engine, self._settings, self._sampler = engine, settings, sampler
+        self._text, self._end_ids = text, end_ids
         self._tokens, self._prompt_length = list(prompt), len(prompt)
         self._sequence: CachedSequence | None = None
         self._pieces: list[Piece] = []
@@ -103,68 +104,70 @@ class Stream(Iterator[Piece]):
         if self._stop_reason:
             self._sequence = None
             self._engine.turns.release(self)
-        if not self._unread:
-            raise StopIteration
-        return self._unread.popleft()
+        try:
+            return self._unread.popleft()
+        except IndexError:  # not tested beforehand, since another thread may close the stream at any time
+            raise StopIteration from None
 
     def _step(self) -> None:
         with self._engine.turns.step(self) as undisturbed:
-            runner = self._engine.runner
-            started, traffic, first = (
-                time.perf_counter(),
-                runner.backend.traffic(),
-                len(self._tokens) == self._prompt_length,
-            )
+            runner, is_first = self._engine.runner, len(self._tokens) == self._prompt_length
+            started, traffic = time.perf_counter(), runner.backend.traffic()
             if undisturbed and self._sequence:
                 self._decode(runner, self._sequence)
             else:
                 self._sequence = runner.sequences.best_for(self._tokens)
                 self._prefill(runner, self._sequence)
-            self._counts["prefill_seconds" if first else "decode_seconds"] += time.perf_counter() - started
+            self._counts["prefill_seconds" if is_first else "decode_seconds"] += time.perf_counter() - started
             self._counts.update(vars(runner.backend.traffic().since(traffic)))
 
-    def _run(self, runner: Runner, sequence: CachedSequence, tokens: Sequence[int], wanted: int) -> Iterator[Output]:
-        for output in sequence.catch_up(tokens, wanted):
-            if runner.draft and output.reported is not None:
-                runner.draft.observe(tokens, len(sequence.tokens) - len(output.reported), output.reported)
-            yield output
-
     def _prefill(self, runner: Runner, sequence: CachedSequence) -> None:
-        if runner.draft:
-            sequence.rewind(min(runner.draft.reusable(self._tokens), sequence.shared_with(self._tokens)))
-        cached = sequence.rewind_for(self._tokens)
+        tokens, draft = self._tokens, runner.draft
+        passes = sequence.start(tokens, draft.reusable(tokens) if draft else len(tokens))
+        cached = len(sequence.tokens)
         self._counts.setdefault("cached_tokens", cached)
-        with Progress("Reading the prompt", len(self._tokens) - cached, "tokens") as progress:
-            for output in self._run(runner, sequence, self._tokens, 1):
+        with Progress("Reading the prompt", len(tokens) - cached, "tokens") as progress:
+            for output in passes:
+                runner.show_draft(sequence, output)
                 progress.update(len(sequence.tokens) - cached)
                 if self._stop_reason:
                     return
-                logits = output.logits
-        self._accept(self._sampler.choose(logits[0]))
+        self._accept(self._sampler.choose(output.logits[0]))
+        runner.pacer.begin()
+        if draft and runner.pacer.has_credit:
+            self._bring_along(draft, runner.pacer)
+
+    def _bring_along(self, draft: Draft, pacer: Pacer) -> None:
+        started, followed, passes = time.perf_counter(), 0, draft.follow(self._tokens)
+        while not self._stop_reason and (count := next(passes, 0)):
+            followed += count
+        if followed:
+            pacer.followed(followed, time.perf_counter() - started)
 
     def _decode(self, runner: Runner, sequence: CachedSequence) -> None:
         """Every token is sampled from the target's own logits, so a draft changes the speed and nothing else."""
-        started, proposal = time.perf_counter(), []
-        if runner.draft and (length := min(runner.pacer.length(), self._room() - 1)):
-            proposal = runner.draft.propose(self._tokens, length)
-        if len(sequence.tokens) + 1 < len(
-            self._tokens
-        ):  # a rejected draft took linear attention back to its saved state
-            deque(self._run(runner, sequence, self._tokens[:-1], 0), maxlen=0)
-        if proposal:
+        draft, proposal = runner.draft, list[int]()
+        length = min(runner.pacer.length(), self._room() - 1) if draft else 0
+        if draft and length:
+            self._bring_along(draft, runner.pacer)
+        if self._stop_reason:
+            return
+        started = time.perf_counter()
+        if draft and length and (proposal := draft.propose(self._tokens, length)):
             sequence.save(briefly=True)
-        position = len(sequence.tokens)
         output = sequence.extend([self._tokens[-1], *proposal], 1 + len(proposal))
-        if runner.draft and output.reported is not None:
-            runner.draft.observe(sequence.tokens, position, output.reported)
+        runner.show_draft(sequence, output)
         accepted = 0
         for logits, guess in zip(output.logits, [*proposal, None]):
             self._accept(token := self._sampler.choose(logits))
             accepted += token == guess
             if token != guess or self._stop_reason:
                 break
-        sequence.rewind(len(self._tokens) - 1)
-        if runner.draft:
+        # Linear attention cannot drop rejected tokens. It goes back to its saved state, and runs the others again.
+        if sequence.rewind(len(self._tokens) - 1) < len(self._tokens) - 1:
+            for output in sequence.catch_up(self._tokens[:-1], 0):
+                runner.show_draft(sequence, output)
+        if draft:
             runner.pacer.record(len(proposal), accepted, time.perf_counter() - started)
             self._counts.update(drafted_tokens=len(proposal), accepted_tokens=accepted)
 

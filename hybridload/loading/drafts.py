@@ -1,20 +1,23 @@
 """Opens a draft through the same loader as its target, and makes sure that the two fit."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 from hybridload.checkpoint.checkpoint import Checkpoint, open_whole
 from hybridload.checkpoint.parts import Parts
 from hybridload.checkpoint.survey import SourceOptions
 from hybridload.decoder.decoder import Decoder
 from hybridload.decoder.eagle import EagleDecoder
-from hybridload.errors import ValidationError
+from hybridload.errors import SourceNotFoundError, ValidationError
 from hybridload.generation.drafts import Draft, ModelDraft, NgramDraft
 from hybridload.generation.eagle import EagleDraft
 from hybridload.loading.devices import Placement
 from hybridload.loading.runtime import Runtime
 from hybridload.options import LoadOptions
 from hybridload.planning import footprint
+from hybridload.planning.layout import bytes_of
 from hybridload.planning.plan import NO_GUEST, Guest, Tier
 from hybridload.schema.blocks import Eagle, Spec
 from hybridload.schema.tensors import EMBEDDING, HEAD
@@ -33,41 +36,58 @@ class DraftSource:
 
 def _beside(target: Runtime, parts: Parts) -> Runtime:
     """A draft runs on the CPU, on its target's threads, and is never streamed."""
-    plan = replace(target.plan, device="cpu", gpu=Tier(), disk=Tier(), gpu_layers=0)
-    return Runtime(parts, footprint.weigh(parts), plan, Placement(target.placement.backend), target.machine)
+    backend = "native" if target.placement.gpu else target.placement.backend
+    plan = replace(target.plan, backend=backend, device="cpu", gpu=Tier(), disk=Tier(), gpu_layers=0)
+    return Runtime(parts, footprint.weigh(parts), plan, Placement(backend), target.machine)
 
 
-def _guest(parts: Parts, kv_type: str) -> Guest:
-    weights = footprint.weigh(parts)
-    fixed = weights.dense + weights.experts + footprint.scratch_bytes(parts.spec, 0)
+def _guest(parts: Parts, kv_type: str, features: int = 0) -> Guest:
+    """Up to two chunks of `features` floats wait for a head, and the target and the head each hold one more."""
+    weights = sum(bytes_of(view) for part in parts for view in parts.views(part.name))
+    fixed = weights + footprint.scratch_bytes(parts.spec, 0) + 4 * footprint.CHUNK * 4 * features
     return Guest(fixed, lambda context: footprint.sequence_bytes(parts.spec, context, kv_type))
 
 
-def _vocabulary_difference(ours: Tokenizer, theirs: Tokenizer) -> str | None:
-    """Models of one series differ in their last few added tokens, which does no harm."""
-    for index in range(min(ours._size, theirs._size)):
-        first, second = ours._pipeline.id_to_token(index), theirs._pipeline.id_to_token(index)
-        if (
-            first != second
-            and not (index in ours._added and index in theirs._added)
-            and index not in ours._settings.unused_ids
-        ):
-            if index not in theirs._settings.unused_ids:
-                return f"token {index} is {second!r} in the draft ({theirs._size:,} tokens) and {first!r} in the target ({ours._size:,})"
-    if abs(ours._size - theirs._size) > 1024:
-        return f"the draft has {theirs._size:,} tokens and the target {ours._size:,}"
+def _vocabulary_difference(draft: Checkpoint, target: Checkpoint) -> str | None:
+    """Models of one series differ in their added tokens and their padding, which does no harm."""
+
+    def tokens(tokenizer: Tokenizer) -> list[str | None]:
+        return [tokenizer._pipeline.id_to_token(index) for index in range(tokenizer._size)]
+
+    def is_spare(tokenizer: Tokenizer, index: int) -> bool:
+        return index >= tokenizer._size or index in tokenizer._added or index in tokenizer._settings.unused_ids
+
+    try:
+        ours, theirs = draft.tokenizer, target.tokenizer
+    except SourceNotFoundError:
+        rows = [each._parts.spec.vocabulary for each in (draft, target)]
+        return None if rows[0] == rows[1] else f"the draft has {rows[0]} tokens, and the target {rows[1]}"
+    for index, (first, second) in enumerate(zip_longest(tokens(ours), tokens(theirs))):
+        if first != second and not (is_spare(ours, index) and is_spare(theirs, index)):
+            return (
+                f"the draft has {draft._parts.spec.vocabulary} tokens, and the target {target._parts.spec.vocabulary}; "
+                f"token {index} is {first!r} in the draft, and {second!r} in the target"
+            )
     return None
 
 
-def _model_source(draft: Checkpoint, target: Checkpoint, kv_type: str) -> DraftSource:
-    parts, name = draft._parts, draft._assembly.name
-    if difference := _vocabulary_difference(target.tokenizer, draft.tokenizer):
-        problem = f"Its vocabulary is not that of {target._assembly.name}: {difference}. Use a draft of the same series, or 'ngram'."
+def _tokens_in_use(tokenizer: Tokenizer) -> int:
+    """Up to the last that is not padding."""
+    return max(set(range(tokenizer._size)).difference(tokenizer._settings.unused_ids)) + 1
+
+
+def _model_source(draft: Checkpoint, parts: Parts, target: Checkpoint, kv_type: str) -> DraftSource:
+    if difference := _vocabulary_difference(draft, target):
+        name, remedy = draft._assembly.name, "Use a draft of the same series, or 'ngram'."
+        problem = f"Its vocabulary is not that of {target._assembly.name}: {difference}. {remedy}"
         raise ValidationError.of(f"The draft {name}", [problem], path=name)
+    vocabulary = min(parts.spec.vocabulary, target._parts.spec.vocabulary)
+    with contextlib.suppress(SourceNotFoundError):  # padding is never sampled, so it is not worth guessing
+        vocabulary = min(vocabulary, *(_tokens_in_use(each.tokenizer) for each in (draft, target)))
 
     def start(runtime: Runtime) -> Draft:
         backend = _beside(runtime, parts).backend(lambda ops: Decoder(ops, parts.spec, runtime.plan.context).run())
-        return ModelDraft(backend, min(parts.spec.vocabulary, runtime.parts.spec.vocabulary))
+        return ModelDraft(backend, vocabulary)
 
     return DraftSource(start, _guest(parts, kv_type))
 
@@ -90,21 +110,20 @@ def _eagle_problems(parts: Parts, eagle: Eagle, target: Spec, tapped: tuple[int,
     return [f"{problem}. Use the head that was trained for this model." for problem in problems]
 
 
-def _eagle_source(draft: Checkpoint, eagle: Eagle, target: Parts, kv_type: str) -> DraftSource:
-    parts, depth, name = draft._parts, len(target.spec.layers), draft._assembly.name
-    tapped = eagle.tapped or (2, depth // 2, depth - 3)
-    if problems := _eagle_problems(parts, eagle, target.spec, tapped):
+def _eagle_source(name: str, own: Parts, eagle: Eagle, target: Spec, kv_type: str) -> DraftSource:
+    tapped = eagle.tapped or (2, len(target.layers) // 2, len(target.layers) - 3)
+    if problems := _eagle_problems(own, eagle, target, tapped):
         raise ValidationError.of(f"The draft {name}", problems, path=name)
-    borrowed = {(part, 0): target.view(part) for part in (EMBEDDING, HEAD) if parts.supply[part] == [None]}
-    parts = replace(parts, replaced=borrowed, spec=replace(parts.spec, residual_scale=target.spec.draft_residual_scale))
+    spec = replace(own.spec, residual_scale=target.draft_residual_scale)
 
     def start(runtime: Runtime) -> Draft:
-        own, context = _beside(runtime, parts), runtime.plan.context
-        from_target = own.backend(lambda ops: EagleDecoder(ops, parts.spec, context).from_target())
-        from_itself = own.backend(lambda ops: EagleDecoder(ops, parts.spec, context).from_itself())
-        return EagleDraft(from_target, from_itself, EagleDecoder.target_ids(parts), target.spec.draft_feature_scale)
+        borrowed = {(part, 0): runtime.parts.view(part) for part in (EMBEDDING, HEAD) if own.supply[part] == [None]}
+        head = _beside(runtime, replace(own, spec=spec, replaced=own.replaced | borrowed))
+        from_target = head.backend(lambda ops: EagleDecoder(ops, spec, runtime.plan.context).from_target())
+        from_itself = head.backend(lambda ops: EagleDecoder(ops, spec, runtime.plan.context).from_itself())
+        return EagleDraft(from_target, from_itself, EagleDecoder.target_ids(own), target.draft_feature_scale)
 
-    return DraftSource(start, _guest(parts, kv_type), tapped)
+    return DraftSource(start, _guest(own, kv_type, 3 * target.hidden), tapped)
 
 
 def draft_source(target: Checkpoint, options: LoadOptions) -> DraftSource:
@@ -114,6 +133,11 @@ def draft_source(target: Checkpoint, options: LoadOptions) -> DraftSource:
         return DraftSource(lambda _: NgramDraft())
     overrides = {name: value for name, value in (options.overrides or {}).items() if name in _SHARED_OVERRIDES}
     draft = open_whole(options.draft, SourceOptions(overrides=overrides))
-    if eagle := draft._parts.spec.eagle:
-        return _eagle_source(draft, eagle, target._parts, options.kv_type)
-    return _model_source(draft, target, options.kv_type)
+    parts = draft._parts
+    if options.quant:
+        from hybridload.conversion.in_memory import quantized
+
+        parts = quantized(parts, options)
+    if eagle := parts.spec.eagle:
+        return _eagle_source(draft._assembly.name, parts, eagle, target._parts.spec, options.kv_type)
+    return _model_source(draft, parts, target, options.kv_type)

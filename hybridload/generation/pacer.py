@@ -1,0 +1,69 @@
+"""Chooses each draft's length from measured times and acceptance, and pauses while drafting loses.
+
+On a mixture of experts every extra token reads more experts, so a draft can lose even when it is often right.
+Costs are counted in plain steps: the time of one token without a draft.
+"""
+
+from collections import deque
+from statistics import median_low
+
+LONGEST_DRAFT = 15
+_MEMORY = 0.85  # how much of an average survives one more measurement
+_RISK = 0.015  # the share of the time that failed attempts may cost
+_FIRST_CREDIT = 2.0
+_MOST_CREDIT = 6.0  # or a long quotation would pay for a long run of bad guesses after it
+_MOST_DEBT = 1.0  # that one reply leaves to the next
+_CREDIT_PER_REPLY = 0.5
+_FIRST_PLAIN_STEPS = 2  # the first after a prefill is often slow
+_PLAIN_EVERY = 24  # passes; a plain step gets slower as the context grows
+
+
+class Pacer:
+    def __init__(self) -> None:
+        self._plain_seconds: deque[float] = deque(maxlen=5)
+        self._since_plain = 0
+        self._extra = 0.0  # the cost of each drafted token, proposing and checking together
+        self._following = 0.0  # seconds that the draft needs for each token that it missed
+        self._accepted, self._judged = 1.0, 1.5
+        self._credit = _FIRST_CREDIT  # what drafting may still lose
+
+    def begin(self) -> None:
+        """A new reply, whose context and subject are not those of the last."""
+        self._plain_seconds.clear()
+        self._credit = min(max(self._credit, -_MOST_DEBT) + _CREDIT_PER_REPLY, _MOST_CREDIT)
+
+    @property
+    def has_credit(self) -> bool:
+        return self._credit >= 0
+
+    def length(self) -> int:
+        if len(self._plain_seconds) < _FIRST_PLAIN_STEPS or self._since_plain >= _PLAIN_EVERY or not self.has_credit:
+            return 0
+        if not self._extra:
+            return 1
+        chance = self._accepted / self._judged
+
+        def speed(length: int) -> float:
+            return sum(chance**index for index in range(length + 1)) / (1 + length * self._extra)
+
+        return max(range(1, LONGEST_DRAFT + 1), key=speed)
+
+    def followed(self, tokens: int, seconds: float) -> None:
+        self._following = seconds / tokens
+
+    def record(self, drafted: int, accepted: int, seconds: float) -> None:
+        if not drafted:
+            self._plain_seconds.append(seconds)
+            self._since_plain = 0
+            if self._credit < _FIRST_CREDIT:  # each token of a pause is one that the draft must catch up on
+                self._credit += max(_RISK - self._following / seconds, 0)
+            return
+        self._since_plain += 1
+        cost = seconds / median_low(self._plain_seconds)
+        if self._extra:  # one stall of the machine must not end the drafting
+            cost = min(cost, 2 * (1 + drafted * self._extra))
+        extra = max(cost - 1, 0.01) / drafted
+        self._extra = _MEMORY * self._extra + (1 - _MEMORY) * extra if self._extra else extra
+        self._accepted = _MEMORY * self._accepted + accepted
+        self._judged = _MEMORY * self._judged + accepted + (accepted < drafted)
+        self._credit = min(self._credit + accepted + 1 - cost, _MOST_CREDIT)
