@@ -1,5 +1,6 @@
 """Runs a GGUF in llama.cpp, through the C interface of llama-cpp-python."""
 
+import contextlib
 import ctypes
 import math
 import os
@@ -7,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import llama_cpp as llama
 import numpy as np
@@ -19,8 +20,9 @@ from hybridload.formats.types import TYPES
 from hybridload.planning.footprint import CHUNK
 from hybridload.text.loading import gguf_settings
 from hybridload.text.tokenizer import BREAK, Tokenizer
-from hybridload.text.vocabulary import Vocabulary
+from hybridload.text.vocabulary import Kind, Vocabulary
 
+_DEFAULT_CONTEXT = 8192  # llama.cpp commits the whole cache at once
 _ERROR_LEVEL = 4
 _errors: deque[str] = deque(maxlen=3)
 
@@ -29,6 +31,17 @@ _errors: deque[str] = deque(maxlen=3)
 def _keep_errors(level: int, text: bytes, _: object) -> None:
     if level == _ERROR_LEVEL:
         _errors.append(text.decode(errors="replace").strip())
+
+
+def _refusal(path: Path) -> UnsupportedError:
+    return UnsupportedError(f"llama.cpp cannot load {path}: {' '.join(_errors)}", path=path)
+
+
+def _load(path: Path, parameters: Any) -> Any:
+    _errors.clear()
+    if not (model := llama.llama_model_load_from_file(os.fsencode(path), parameters)):
+        raise _refusal(path)
+    return model
 
 
 class _State:
@@ -48,51 +61,48 @@ class _State:
             llama.llama_state_seq_set_data(self._context, saved, len(saved), 0)
 
 
-def _free(batch: Any, context: Any, model: Any) -> None:
-    llama.llama_batch_free(batch)
-    llama.llama_free(context)
-    llama.llama_model_free(model)
+def _model_parameters(device: str, on_gpu: bool) -> Any:
+    if device.startswith("cuda") and not on_gpu:
+        raise UnavailableError("This llama-cpp-python finds no GPU. Pass device='cpu'.", device=device)
+    parameters = llama.llama_model_default_params()
+    parameters.n_gpu_layers = 999 if on_gpu else 0
+    if ":" in device:
+        parameters.split_mode, parameters.main_gpu = llama.LLAMA_SPLIT_MODE_NONE, int(device.split(":")[1])
+    return parameters
+
+
+def _context_for(model: Any, path: Path, asked: int | None) -> int:
+    if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model):
+        raise UnsupportedError(f"{path} does not continue a text token by token, so it cannot be run here.", path=path)
+    limit: int = llama.llama_model_n_ctx_train(model)
+    if asked and asked > limit:
+        raise ContextError(
+            f"context={asked:,} is past this model's limit of {limit:,} tokens.", tokens=asked, limit=limit
+        )
+    return asked or min(limit, _DEFAULT_CONTEXT)
 
 
 class LlamaCppBackend:
-    def __init__(
-        self, path: Path, device: str, threads: int, context: int | None, default_context: int, kv_type: str
-    ) -> None:
+    def __init__(self, path: Path, device: str, threads: int, context: int | None, kv_type: str) -> None:
         llama.llama_log_set(_keep_errors, ctypes.c_void_p())
         llama.llama_backend_init()
-        self.path, self.on_gpu = path, device != "cpu" and llama.llama_supports_gpu_offload()
-        if device.startswith("cuda") and not self.on_gpu:
-            raise UnavailableError(
-                "This llama-cpp-python was built without GPU support. Pass device='cpu'.", device=device
-            )
-        settings = llama.llama_model_default_params()
-        settings.n_gpu_layers = 999 if self.on_gpu else 0
-        if ":" in device:
-            settings.split_mode, settings.main_gpu = llama.LLAMA_SPLIT_MODE_NONE, int(device.split(":")[1])
-        _errors.clear()
-        if not (model := llama.llama_model_load_from_file(os.fsencode(path), settings)):
-            raise self._refusal()
-        limit = llama.llama_model_n_ctx_train(model)
-        self.context = context or min(limit, default_context)
-        if self.context > limit:
-            llama.llama_model_free(model)
-            raise ContextError(
-                f"context={context:,} is past this model's limit of {limit:,} tokens.", tokens=context, limit=limit
-            )
-        sizes = llama.llama_context_default_params()
-        sizes.n_ctx, sizes.n_batch, sizes.n_ubatch = self.context, CHUNK, CHUNK
-        sizes.n_threads = sizes.n_threads_batch = threads
-        sizes.type_k = sizes.type_v = TYPES[kv_type].ggml_id
-        if not (handle := llama.llama_init_from_model(model, sizes)):
-            llama.llama_model_free(model)
-            raise self._refusal()
-        self._model, self._handle, self._batch = model, handle, llama.llama_batch_init(CHUNK, 0, 1)
-        self._vocabulary = llama.llama_model_get_vocab(model)
-        self.vocabulary: int = llama.llama_vocab_n_tokens(self._vocabulary)
-        weakref.finalize(self, _free, self._batch, handle, model)
-
-    def _refusal(self) -> UnsupportedError:
-        return UnsupportedError(f"llama.cpp cannot load {self.path} either: {' '.join(_errors)}", path=self.path)
+        self.path, self.on_gpu = path, device != "cpu" and bool(llama.llama_supports_gpu_offload())
+        with contextlib.ExitStack() as allocated:
+            self._model = _load(path, _model_parameters(device, self.on_gpu))
+            allocated.callback(llama.llama_model_free, self._model)
+            self.context = _context_for(self._model, path, context)
+            self.vocabulary: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
+            sizes = llama.llama_context_default_params()
+            sizes.n_ctx, sizes.n_batch, sizes.n_ubatch = self.context, CHUNK, CHUNK
+            sizes.n_threads = sizes.n_threads_batch = threads
+            sizes.type_k = sizes.type_v = TYPES[kv_type].ggml_id
+            self._handle = llama.llama_init_from_model(self._model, sizes)
+            if not self._handle:
+                raise _refusal(path)
+            allocated.callback(llama.llama_free, self._handle)
+            self._batch = llama.llama_batch_init(CHUNK, 0, 1)
+            allocated.callback(llama.llama_batch_free, self._batch)
+            weakref.finalize(self, allocated.pop_all().close)
 
     def new_state(self) -> _State:
         return _State(
@@ -122,44 +132,52 @@ class LlamaCppBackend:
     def traffic(self) -> Traffic:
         return Traffic()
 
-    def tokenize(self, text: str) -> list[int]:
-        data = text.encode()
-        ids = (llama.llama_token * (len(data) + 8))()
-        return list(ids[: llama.llama_tokenize(self._vocabulary, data, len(data), ids, len(ids), False, True)])
 
-    def token_bytes(self, token_id: int) -> bytes:
-        piece = ctypes.create_string_buffer(1024)
-        return (
-            piece.raw[: max(0, llama.llama_token_to_piece(self._vocabulary, token_id, piece, len(piece), 0, True))]
-            if token_id < self.vocabulary
-            else b""
-        )
+class _LoadedVocabulary:
+    """Apart from the model, which can then be closed. Copies of a tokenizer share it."""
 
-    def tokenizer(self, metadata: Mapping[str, Any]) -> Tokenizer:
-        return _LlamaCppTokenizer(self, metadata)
+    def __init__(self, path: Path) -> None:
+        parameters = llama.llama_model_default_params()
+        parameters.vocab_only = True
+        model = _load(path, parameters)
+        self.handle = llama.llama_model_get_vocab(model)
+        weakref.finalize(self, llama.llama_model_free, model)
 
 
-class _LlamaCppTokenizer(Tokenizer):
+class LlamaCppTokenizer(Tokenizer):
     """For a kind of tokenizer that we lack. Our pipeline then only knows the tokens; llama.cpp splits and joins."""
 
-    def __init__(self, backend: LlamaCppBackend, metadata: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, metadata: Mapping[str, Any]) -> None:
+        self._loaded = _LoadedVocabulary(path)
+        self._handle = self._loaded.handle
         tokens = metadata["tokenizer.ggml.tokens"]
-        vocabulary = Vocabulary(tokens, metadata.get("tokenizer.ggml.token_type") or [1] * len(tokens))
-        settings = gguf_settings(
-            metadata, backend.path, vocabulary, bool(llama.llama_vocab_get_add_bos(backend._vocabulary))
-        )
-        settings.end_ids = [
-            index for index in range(len(tokens)) if llama.llama_vocab_is_eog(backend._vocabulary, index)
-        ]
+        vocabulary = Vocabulary(tokens, metadata.get("tokenizer.ggml.token_type") or [Kind.NORMAL] * len(tokens))
+        settings = gguf_settings(metadata, path, vocabulary, bool(llama.llama_vocab_get_add_bos(self._handle)))
+        settings.end_ids = [index for index in range(len(tokens)) if llama.llama_vocab_is_eog(self._handle, index)]
+        self._count = len(tokens)
         super().__init__(vocabulary.lookup_only(), settings)
-        self._backend = backend
+
+    def _tokenize(self, text: str) -> list[int]:
+        data = text.encode()
+        needed = -llama.llama_tokenize(self._handle, data, len(data), None, 0, False, True)
+        ids = (llama.llama_token * needed)()
+        llama.llama_tokenize(self._handle, data, len(data), ids, needed, False, True)
+        return list(ids)
 
     def _ids(self, text: str, *, guarded: bool = False) -> list[int]:
-        return [each for piece in (text.split(BREAK) if guarded else [text]) for each in self._backend.tokenize(piece)]
+        return [each for piece in (text.split(BREAK) if guarded else [text]) for each in self._tokenize(piece)]
 
     def _text(self, ids: list[int], skip_special_tokens: bool) -> str:
         kept = (each for each in ids if not (skip_special_tokens and each in self._control_ids))
         return b"".join(map(self._token_bytes, kept)).decode(errors="replace")
 
     def _token_bytes(self, token_id: int) -> bytes:
-        return self._backend.token_bytes(token_id)
+        if token_id >= self._count:  # llama.cpp would abort
+            return b""
+        piece = ctypes.create_string_buffer(-llama.llama_token_to_piece(self._handle, token_id, None, 0, 0, True))
+        llama.llama_token_to_piece(self._handle, token_id, piece, len(piece), 0, True)
+        return piece.raw
+
+    def _standalone(self) -> NoReturn:
+        origin = self._settings.origin
+        raise UnsupportedError(f"Only llama.cpp knows how the tokenizer of {origin} splits text.", path=origin)

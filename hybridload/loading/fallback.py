@@ -11,15 +11,14 @@ from hybridload.options import LoadOptions
 from hybridload.planning.plan import Plan, Tier
 from hybridload.sources.resolve import PathLike
 
-_NOT_HONOURED = ("experts", "overlay", "overrides", "ram", "vram", "quant", "draft")
-_DEFAULT_CONTEXT = 8192  # llama.cpp commits the whole cache at once
+_NOT_HONOURED = ("experts", "overlay", "config", "overrides", "ram", "vram", "quant", "draft")
 
 
 def load_with_llama_cpp(path: PathLike, options: LoadOptions, template: str | None) -> Model:
     if refused := [name for name in _NOT_HONOURED if getattr(options, name) is not None]:
         raise OptionError(f"backend='llama.cpp' cannot honour {', '.join(refused)}. Leave that out.", option=refused[0])
     require_extra("llama-cpp", "backend='llama.cpp'", "llama_cpp")
-    from hybridload.backends.llama_cpp import LlamaCppBackend
+    from hybridload.backends.llama_cpp import LlamaCppBackend, LlamaCppTokenizer
 
     assembly = survey(path, options)
     source = assembly.sources[0]
@@ -29,15 +28,17 @@ def load_with_llama_cpp(path: PathLike, options: LoadOptions, template: str | No
         raise UnsupportedError(
             f"llama.cpp reads only a whole GGUF, which {assembly.name} is not. Convert it first.", path=assembly.name
         )
+    if source.metadata.get(f"{source.metadata.get('general.architecture')}.attention.causal") is False:
+        raise UnsupportedError(f"{assembly.name} is an embedding model, which generates no text.", path=assembly.name)
     if assembly.problems:  # what our own tables object to is for llama.cpp to judge
         assembly.unsupported, assembly.problems, assembly.identity.spec = assembly.problems, [], None
         assembly.table.entries.clear()
     checkpoint, threads = Checkpoint(assembly), options.threads or system.default_threads()
-    backend = LlamaCppBackend(source.path, options.device, threads, options.context, _DEFAULT_CONTEXT, options.kv_type)
+    backend = LlamaCppBackend(source.path, options.device, threads, options.context, options.kv_type)
     try:
         checkpoint.tokenizer  # noqa: B018
     except UnsupportedError:
-        checkpoint.tokenizer = backend.tokenizer(source.metadata)
+        checkpoint.tokenizer = LlamaCppTokenizer(source.path, source.metadata)
     weights = Tier(dense=source.files.size)
     gpu, ram = (weights, Tier()) if backend.on_gpu else (Tier(), weights)
     plan = Plan(

@@ -1,0 +1,1 @@
+"""Weights for other people's PyTorch code. Everything here imports torch."""

@@ -1,0 +1,192 @@
+"""What `hybridload.load_into` does: match a module's tensors with a checkpoint's, and only then fill them."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from hybridload.checkpoint.checkpoint import Checkpoint
+from hybridload.checkpoint.mapping import find_entry
+from hybridload.checkpoint.source import _plain_names
+from hybridload.checkpoint.validation import folded
+from hybridload.checkpoint.weight import Weight
+from hybridload.errors import OptionError, ValidationError, listed
+from hybridload.formats.types import TYPES
+from hybridload.integrations.buffers import computed_buffer
+from hybridload.integrations.slices import is_distributed, local_indices, local_part, read_into, row_blocks
+from hybridload.progress import Progress
+from hybridload.schema.tensors import EMBEDDING, HEAD
+
+Item = tuple[str, int]  # a part's name and an item's number; for an unknown family, a stored name and 0
+
+_MOST_LISTED = 8
+_INNER_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
+
+
+@dataclass
+class _Target:
+    """One tensor of the module. Tied weights give it several names."""
+
+    tensor: torch.Tensor
+    names: list[str] = field(default_factory=list)
+    is_saved: bool = False  # it would be in a state dict
+    source: Weight | torch.Tensor | None = None
+
+    @property
+    def is_meta(self) -> bool:
+        return local_part(self.tensor).is_meta
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    if is_distributed(tensor) or tensor.is_meta or not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def _targets(root: nn.Module) -> list[_Target]:
+    found: dict[object, _Target] = {}
+    for path, module in root.named_modules(remove_duplicate=False):
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+                raise OptionError(f"{path}.{name} has no shape yet. Run the lazy module once first.", option="module")
+            if tensor is not None:
+                target = found.setdefault(_identity(tensor), _Target(tensor))
+                target.names.append(f"{path}.{name}" if path else name)
+                target.is_saved |= name not in module._non_persistent_buffers_set
+    return [target for target in found.values() if target.is_saved or target.is_meta]
+
+
+class _Offer:
+    """A checkpoint's weights under a module's names, and which of them nobody has taken yet."""
+
+    def __init__(self, checkpoint: Checkpoint, names: Iterable[str]) -> None:
+        self._checkpoint, self._assembly = checkpoint, checkpoint._assembly
+        unwrapped: dict[str, Any] = {_INNER_WRAPPERS.sub("", name): name for name in names}
+        self._plain: dict[Any, str] = {name: plain for plain, name in _plain_names(unwrapped, []).items()}
+        self._left = {item: name for name in checkpoint for item in self._items(name)}
+
+    def _items(self, name: str) -> Iterator[Item]:
+        if not (found := find_entry(self._assembly.table, name)):
+            yield name, 0
+            return
+        entry, item = found
+        for part in entry.parts:
+            held_as = EMBEDDING if self._assembly.tied and part.name == HEAD else part.name
+            yield from ((held_as, each) for each in (range(part.count or 1) if item is None else [item]))
+
+    def take(self, name: str) -> Weight | None:
+        for spelling in (name, self._plain.get(name, name)):
+            if weight := self._checkpoint._find(spelling):
+                for item in self._items(spelling):
+                    self._left.pop(item, None)
+                return weight
+        beside = self._assembly.sources[0].stored.get(name)  # such as a vision tower, which is no part of our model
+        return beside and Weight._as_stored(name, beside)
+
+    def left(self) -> list[str]:
+        return list(dict.fromkeys(self._left.values()))
+
+
+def _are_equal(first: Weight, second: Weight) -> bool:
+    def places(weight: Weight) -> list[object]:
+        return [(each.storage, each.offset) for view in weight._views() for each in view.tensors()]
+
+    def blocks(weight: Weight) -> Iterator[Any]:
+        return (block.values() for view in weight._views() for _, block in row_blocks(view))
+
+    same_place = places(first) == places(second)
+    return first.shape == second.shape and (same_place or all(map(np.array_equal, blocks(first), blocks(second))))
+
+
+def _problem_with(target: _Target, weights: list[Weight]) -> str | None:
+    name, tensor, weight = target.names[0], target.tensor, weights[0]
+    if tuple(tensor.shape) != weight.shape:
+        return f"{name} is {list(tensor.shape)} in the module, and {list(weight.shape)} in the checkpoint."
+    for stored in (each for other in weights for view in other._views() for each in view.tensors()):
+        if not (stored.type.runnable or stored.type.numpy):
+            return f"{name} is stored as {stored.type.name}, which cannot be dequantized."
+        stored.data()  # a file that has gone fails now
+    stored_type = TYPES.get(weight.type)
+    holds_integers = stored_type and stored_type.numpy and np.dtype(stored_type.numpy).kind != "f"
+    if not tensor.is_floating_point() and not holds_integers:
+        return f"{name} is {tensor.dtype} in the module, which cannot hold {weight.type} values. Make it a float."
+    if local_indices(tensor) is None:
+        return f"{name} is a DTensor whose placements are not plain shards or replicas."
+    if not all(_are_equal(weight, other) for other in weights[1:]):
+        return f"The module ties {listed(target.names)}, which differ in the checkpoint. Build it untied."
+    return None
+
+
+def _match(root: nn.Module, targets: list[_Target], checkpoint: Checkpoint) -> None:
+    """Gives every target its source, or raises with every problem."""
+    offer = _Offer(checkpoint, (name for target in targets for name in target.names))
+    problems, missing, unmade = [], [], []
+    for target in targets:
+        if target.is_saved and (weights := [weight for name in target.names if (weight := offer.take(name))]):
+            target.source = weights[0]
+            problems += filter(None, [_problem_with(target, weights)])
+        elif target.is_saved:
+            missing.append(target.names[0])
+        else:
+            target.source = computed_buffer(root, target.names[0])
+            unmade += target.names[:1] if target.source is None else []
+    if len(problems) > _MOST_LISTED:
+        problems[_MOST_LISTED:] = [f"{len(problems) - _MOST_LISTED:,} more tensors do not fit."]
+    if missing:
+        problems.append(f"The checkpoint lacks {folded(missing)}. Its names are in names('hf') and names('gguf').")
+    if surplus := offer.left():
+        problems.append(f"The module has no place for {folded(surplus)}. To pick tensors, use hybridload.open.")
+    if unmade:
+        problems.append(
+            f"No checkpoint holds {folded(unmade)}, on the meta device. Create such buffers on a real device, "
+            "or compute them in their module's reset_parameters()."
+        )
+    if problems:
+        name = checkpoint._assembly.name
+        raise ValidationError.of(
+            f"{name}, into this {type(root).__name__},", problems, path=name, missing=missing, surplus=surplus
+        )
+
+
+def _checked_device(device: Any) -> torch.device:
+    try:
+        if not (probe := torch.empty(0, device=device)).is_meta:
+            return probe.device
+        reason = "it holds no values"
+    except (RuntimeError, AssertionError, TypeError) as error:  # torch asserts that it was built with CUDA
+        reason = str(error).partition("\n")[0]
+    raise OptionError(f"device={device!r} cannot be used: {reason}.", option="device")
+
+
+def _materialize(root: nn.Module, target: _Target, device: torch.device | None) -> None:
+    """Puts one new, empty tensor under all of the target's names."""
+    old: Any = target.tensor
+    new = torch.empty_like(old, device=device or (old.device_mesh.device_type if is_distributed(old) else "cpu"))
+    target.tensor = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+    vars(target.tensor).update(vars(old) | vars(target.tensor))  # marks that libraries leave on parameters
+    for name in target.names:
+        path, _, attribute = name.rpartition(".")
+        setattr(root.get_submodule(path), attribute, target.tensor)
+
+
+def fill(root: nn.Module, checkpoint: Checkpoint, device: Any = None, *, spared: Collection[str] = ()) -> None:
+    """The tensors named in `spared` are checked like the rest, but left as they are."""
+    if not isinstance(root, nn.Module):
+        raise OptionError(f"load_into takes a torch.nn.Module and then a path, not {root!r:.60}.", option="module")
+    chosen, targets = None if device is None else _checked_device(device), _targets(root)
+    _match(root, targets, checkpoint)
+    targets = [target for target in targets if target.names[0] not in spared]
+    with torch.no_grad(), Progress("Loading", sum(local_part(each.tensor).nbytes for each in targets), "bytes") as bar:
+        for target in targets:
+            if target.is_meta:
+                _materialize(root, target, chosen)
+            local = local_part(target.tensor)
+            if isinstance(target.source, Weight):
+                read_into(local, target.source, local_indices(target.tensor) or [])
+            elif target.source is not None:
+                local.copy_(target.source)
+            bar.advance(local.nbytes)

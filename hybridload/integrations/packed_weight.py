@@ -1,0 +1,80 @@
+"""A packed weight in the guise of a tensor, for code that looks at a layer's `weight`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from hybridload.checkpoint.weight import Weight
+from hybridload.errors import UnsupportedError
+
+
+@dataclass(eq=False)
+class Packed:
+    """A weight, and the leaves that compute with it. A tied embedding has both."""
+
+    weight: Weight
+    product: Callable[[Tensor], Tensor] | None = None
+    lookup: Callable[[Tensor], Tensor] | None = None
+    mix: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+
+
+class PackedWeight(Tensor):
+    """It has a shape, a type and a device, but no memory. An operation on it gets a dequantized copy."""
+
+    packed: Packed
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, packed: Packed, dtype: torch.dtype, device: torch.device) -> "PackedWeight":
+        tensor: PackedWeight = Tensor._make_wrapper_subclass(cls, packed.weight.shape, dtype=dtype, device=device)
+        tensor.packed = packed
+        return tensor
+
+    def unpacked(self) -> Tensor:
+        return self.packed.weight.torch(dtype=self.dtype, device=self.device)
+
+    def _refuse_change(self, *_: object) -> NoReturn:
+        name = self.packed.weight._name
+        raise UnsupportedError(
+            f"{name} is packed, and cannot be changed. Train an adapter on top of it and leave that unmerged, "
+            "or fill a float model with hybridload.load_into.",
+            name=name,
+        )
+
+    __setitem__ = _refuse_change
+
+    @classmethod
+    def __torch_dispatch__(cls, operation: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if operation in (torch.ops.aten.detach.default, torch.ops.aten._to_copy.default):  # `Module.to` unpacks nothing
+            (tensor,) = args
+            dtype, device = kwargs.get("dtype") or tensor.dtype, kwargs.get("device") or tensor.device
+            with torch.inference_mode(tensor.is_inference()):
+                return cls(tensor.packed, dtype, device)
+        given = dict(zip((each.name for each in operation._schema.arguments), args)) | kwargs
+        written = [given.get(each.name) for each in operation._schema.arguments if each.is_write]
+        for tensor in tree_leaves(written):
+            if isinstance(tensor, cls):
+                tensor._refuse_change()
+        args, kwargs = tree_map_only(cls, cls.unpacked, (args, kwargs))
+        return operation(*args, **kwargs)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.unpacked().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.unpacked().tolist()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """It cannot change, so a copy shares the leaves."""
+        twin = PackedWeight(self.packed, self.dtype, self.device)
+        return torch.nn.Parameter(twin, self.requires_grad) if isinstance(self, torch.nn.Parameter) else twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.unpacked().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"PackedWeight({self.packed.weight!r}, dtype={self.dtype}, device={self.device})"

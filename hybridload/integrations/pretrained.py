@@ -1,0 +1,123 @@
+"""What `hybridload.load_transformers` does."""
+
+import logging
+import re
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from hybridload.checkpoint.checkpoint import Checkpoint
+from hybridload.errors import HybridLoadError, OptionError, UnavailableError, UnsupportedError
+from hybridload.integrations.fill import fill
+from hybridload.integrations.replacement import packable_names, replace_leaves
+from hybridload.loading.devices import place
+from hybridload.loading.load import open_to_run
+from hybridload.loading.runtime import start
+from hybridload.options import LoadOptions
+from hybridload.sources.resolve import PathLike
+
+log = logging.getLogger(__name__)
+
+OLDEST_TRANSFORMERS = (5, 15)  # before it, DeepSeek-V2 lacks part of its YaRN scaling
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# Fields that tell how a model was stored, or what code to run for it. That is not for a file to say.
+_DROPPED = re.compile("model_type|quantization_config|auto_map|(torch_)?dtype|_name_or_path|.*_implementation.*")
+_NOT_HONOURED = {
+    "draft": "Pass `assistant_model` to generate().",
+    "kv_type": "The cache is transformers' own, in the model's `dtype`.",
+    "chat_template": "Set it on the tokenizer.",
+}
+
+
+def _check_options(options: LoadOptions, dtype: object) -> None:
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < OLDEST_TRANSFORMERS:
+        raise UnavailableError(
+            f"load_transformers needs transformers {'.'.join(map(str, OLDEST_TRANSFORMERS))} or later, "
+            f"not {transformers.__version__}. Run: pip install --upgrade transformers",
+            extra="torch",
+        )
+    for name, remedy in _NOT_HONOURED.items():
+        if getattr(options, name) != getattr(LoadOptions, name):
+            raise OptionError(f"load_transformers cannot honour `{name}`. {remedy}", option=name)
+    if options.backend == "llama.cpp":
+        raise OptionError("load_transformers cannot honour backend='llama.cpp'. Use hybridload.load.", option="backend")
+    if dtype not in _DTYPES:
+        raise OptionError(f"dtype={dtype!r} should be one of: {', '.join(map(str, _DTYPES))}.", option="dtype")
+
+
+def _check_attention(name: str | None) -> None:
+    """transformers itself would try to download a kernel in place of one that is not installed."""
+    if flash := re.search(r"flash_attention_(\d)", str(name)):
+        is_installed = getattr(transformers.utils, f"is_flash_attn_{flash[1]}_available", lambda: False)()
+    else:
+        is_installed = name in (None, "eager", *ALL_ATTENTION_FUNCTIONS.valid_keys())
+    if not is_installed:
+        raise UnavailableError(
+            f"attn_implementation={name!r} is not installed, or cannot run here. Leave it out, or pass 'eager'.",
+            option="attn_implementation",
+        )
+
+
+def _skeleton(checkpoint: Checkpoint, dtype: torch.dtype, attention: str | None) -> Any:
+    """The model on the meta device."""
+    name, family = checkpoint._assembly.name, checkpoint._assembly.identity.family
+    assert family is not None
+    if family.model_types[0] not in transformers.CONFIG_MAPPING:
+        raise UnsupportedError(
+            f"{name} is a {family.name}, for which transformers {transformers.__version__} has no class. "
+            "Use hybridload.load.",
+            path=name,
+        )
+    fields = {field: value for field, value in checkpoint.config.items() if not _DROPPED.fullmatch(field)}
+    fields |= {"architectures": [family.class_name], "tie_word_embeddings": checkpoint._parts.tied}
+    try:
+        config = transformers.AutoConfig.for_model(family.model_types[0], **fields)
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
+    except Exception as error:  # transformers raises errors of many kinds
+        raise UnsupportedError(f"transformers cannot build a model for {name}: {error}", path=name) from error
+    for tensor_name, tensor in model.state_dict(keep_vars=True).items():
+        if any(each in tensor_name for each in model._keep_in_fp32_modules_strict or ()):
+            tensor.data = tensor.data.float()
+    return model
+
+
+def _refuse_to_save(*_: object, **__: object) -> NoReturn:
+    raise UnsupportedError(
+        "This model's weights are packed in the files that it was loaded from. For a folder that transformers reads, "
+        "use hybridload.convert(source, folder). An adapter is saved by its own save_pretrained."
+    )
+
+
+def _set_generation_defaults(model: Any, checkpoint: Checkpoint) -> None:
+    try:
+        settings = checkpoint._generation_config()
+    except HybridLoadError as error:  # the model itself needs no tokenizer
+        log.info("generate() takes its end token from the config alone. %s", error)
+    else:
+        model.generation_config.update(**{name: value for name, value in settings.items() if value is not None})
+
+
+def load_pretrained(
+    path: PathLike, options: LoadOptions, dtype: torch.dtype | None, attention: str | None
+) -> transformers.PreTrainedModel:
+    dtype = dtype or torch.float32
+    _check_options(options, dtype)
+    _check_attention(attention)
+    placement = place(options)
+    checkpoint, parts = open_to_run(path, options)
+    model: transformers.PreTrainedModel = _skeleton(checkpoint, dtype, attention)
+    runtime = start(parts, options, placement)
+    log.info("%s", runtime.plan)
+    runtime.read_ahead()
+    # transformers computes on one device. A leaf that is elsewhere fetches its input, and sends its result back.
+    device = runtime.leaves.place("output").device
+    fill(model, checkpoint, device, spared=packable_names(model))
+    replace_leaves(model, runtime.leaves, device)
+    _set_generation_defaults(model, checkpoint)
+    for module in model.modules():
+        if isinstance(module, transformers.PreTrainedModel):
+            vars(module)["save_pretrained"] = _refuse_to_save
+    return model.eval()
