@@ -134,18 +134,13 @@ class View:
     def _narrowed(self) -> "View":
         """The same view, of a source that has no more columns than it needs."""
         source, rows, columns = self.source, self.rows, self.columns
-        if not (
-            isinstance(source, StoredTensor)
-            and isinstance(columns, range)
-            and source.type.runnable
-            and not source.scales
-        ):
+        if not (len(rows) and len(columns)):
             return self
-        if (
-            not len(rows)
-            or not len(columns)
-            or columns[-1] - columns[0] + 1 + source.type.block_values > source.shape[1]
-        ):
+        if isinstance(source, tuple):
+            return replace(self, source=tuple(x.take_columns(columns) for x in source), columns=range(len(columns)))
+        if not isinstance(columns, range) or not source.type.runnable or source.scales:
+            return self
+        if columns[-1] - columns[0] + 1 + source.type.block_values > source.shape[1]:
             return self
         covering = rows if isinstance(rows, range) else range(int(rows.min()), int(rows.max()) + 1)
         cut, first = source.cut(covering, columns)

@@ -1,6 +1,8 @@
 """Changed copies of model files, written by the formats' own libraries."""
 
+import copy
 from contextlib import contextmanager
+from functools import cache
 
 import gguf
 import numpy as np
@@ -15,6 +17,16 @@ class GgufContents:
         self._types = {field.name: field.types for field in fields}
         # name -> (array, type). The array holds packed bytes for the types that numpy lacks.
         self.tensors = {each.name: (np.array(each.data), each.tensor_type) for each in reader.tensors} if reader else {}
+
+    @staticmethod
+    def cached(path):
+        """A copy, of a file that is read only once."""
+        return copy.deepcopy(_read_once(path))
+
+    def retype(self, key, value):
+        """Sets a key to a value of any type, or removes it."""
+        del self.keys[key], self._types[key]
+        self.keys |= {} if value is None else {key: value}
 
     def values(self, name):
         return gguf.dequantize(*self.tensors[name])
@@ -36,6 +48,9 @@ class GgufContents:
         writer.write_tensors_to_file()
         writer.close()
         return path
+
+
+_read_once = cache(GgufContents)
 
 
 @contextmanager

@@ -158,17 +158,19 @@ def _tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=pipeline, chat_template=TEMPLATE, **named)
 
 
-def _randomize(model, seed):
+def _randomize(model, seed, embedding_gain):
     """Unlike transformers' own initial values, these make every tensor matter. All are exact in BF16."""
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
         if "norm" in name:
             values = tensor + 0.2 * noise  # around 1, or around 0 where the family adds the 1 itself
+        elif name.endswith("A_log"):
+            values = 0.5 * noise - 3  # linear attention remembers for tens of tokens
         elif tensor.ndim == 1 or name.endswith("bias"):
             values = 0.2 * noise
         else:
-            values = noise / math.sqrt(tensor.shape[-1])
+            values = noise / math.sqrt(tensor.shape[-1]) * (embedding_gain if "embed_tokens" in name else 1)
         tensor.copy_(values.bfloat16())
 
 
@@ -214,14 +216,15 @@ def _respell_as_minicpm(path, config):
     )
 
 
-def build(family, root, seed=0, **changes):
+def build(family, root, seed=0, embedding_gain=1, **changes):
+    """A larger embedding makes a model calmer, so that coarse rounding does not turn its logits into noise."""
     settings = json.loads(json.dumps(COMMON | FAMILIES[family] | changes))  # transformers edits what it is given
     if family == "minicpm":
         settings["attention_multiplier"] = (settings["hidden_size"] // settings["num_attention_heads"]) ** -0.5
         settings["residual_multiplier"] = _MINICPM_DEPTH / math.sqrt(settings["num_hidden_layers"])
     config = transformers.AutoConfig.for_model(_MODEL_TYPES.get(family, family), **settings)
     reference = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    _randomize(reference, seed)
+    _randomize(reference, seed, embedding_gain)
     model = TinyModel(root / "hf", reference)
     model.save(model.folder)
     if family == "minicpm":

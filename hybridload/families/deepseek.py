@@ -91,14 +91,14 @@ def routing_from_gguf(fields: GgufFields) -> Fields:
 
 
 def _from_gguf(fields: GgufFields) -> Fields:
-    suffix = (
-        "_mla" if fields.has("attention.key_length_mla") else ""
-    )  # older files have the real sizes in the plain keys
+    # Older files have the real sizes in the plain keys.
+    suffix = "_mla" if fields.has("attention.key_length_mla") else ""
     rotary, rope = fields.integer("rope.dimension_count"), rope_from_gguf(fields)
     rope.pop("partial_rotary_factor", None)
     if weight := round(10 * fields.number("rope.scaling.yarn_log_multiplier", 0, zero=True), 6):
         rope |= {"mscale": weight, "mscale_all_dim": weight}
-    routing, scoring = routing_from_gguf(fields), fields.integer("expert_gating_func", SOFTMAX, least=0, most=SIGMOID)
+    routing, usual = routing_from_gguf(fields), SIGMOID if _is_v3(fields) else SOFTMAX
+    scoring = fields.integer("expert_gating_func", usual, least=0, most=SIGMOID)
     grouping = "group_limited_greedy" if routing["n_group"] > 1 else "greedy"
     return routing | {
         "head_dim": rotary,

@@ -37,7 +37,7 @@ def _load(file: MappedFile, *, zipped: bool) -> Mapping[str, "torch.Tensor"]:
             warnings.simplefilter("ignore")
             contents = torch.load(file.path, map_location="cpu", weights_only=True, mmap=zipped)
     except Exception as error:  # an unpickler can raise anything
-        if "Unsupported global" in str(error):
+        if "GLOBAL" in str(error):  # the instruction by which a pickle names a class or a function
             problem = "holds Python objects, whose code is never run. Save the state dict alone, or as safetensors."
             raise FormatError.at(file.path, problem) from None
         raise damaged(file.path, "torch cannot read it") from error

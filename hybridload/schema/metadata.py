@@ -140,7 +140,8 @@ def _rope_to_gguf(config: Config, spec: Spec) -> tuple[Fields, dict[str, Floats]
             "rope.scaling.original_context_length": original,
             "rope.scaling.attn_factor": rope.scale,
         }
-        return keys, dict(zip(ROPE_TENSORS[1:], (divisors(rope.frequencies), divisors(rope.long_frequencies))))
+        short, long = rope.frequencies, rope.frequencies_for(MOST_POSITIONS)
+        return keys, {ROPE_TENSORS[1]: divisors(short), ROPE_TENSORS[2]: divisors(long)}
     return keys, {}
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -142,4 +142,5 @@ def read_rope(config: Config, head_width: int, parameters: Mapping[str, Any], *,
 
     short, long = (tuple((frequencies / fields.numbers(f"{n}_factor", width // 2)).tolist()) for n in ("short", "long"))
     scale = fields.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2))))
-    return Rope(short, scale, interleaved, reach, long, original if long != short else 0)
+    rope = Rope(short, scale, interleaved, reach)
+    return rope if long == short else replace(rope, long_frequencies=long, short_context=original)

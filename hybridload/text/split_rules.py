@@ -55,7 +55,7 @@ RULES = (
     SplitRule(("glm4", "chatglm-bpe"), (_whole_words(_THREE_DIGITS),), whole_words_first=True),
     SplitRule(("dbrx", "smaug-bpe"), (_whole_words(_THREE_DIGITS),)),
     SplitRule(("qwen2", "deepseek-r1-qwen"), (_whole_words(_ONE_DIGIT),), composes=True),
-    SplitRule(("qwen35",), (_whole_words(_ONE_DIGIT, r"\p{L}\p{M}"),), composes=True),
+    SplitRule(("qwen35",), (_whole_words(_ONE_DIGIT, r"\p{L}\p{M}"),)),
     SplitRule(("gpt-4o", "llama4"), (_words_by_case(_THREE_DIGITS, f"{_CONTRACTION}?", r"\r\n/"),)),
     SplitRule(
         ("tekken", "pixtral"), (_words_by_case(_ONE_DIGIT, "", r"\r\n/"),), whole_words_first=True, adds_bos=True

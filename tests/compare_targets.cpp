@@ -1,0 +1,161 @@
+// Holds this CPU's kernels against the portable ones, which the Python tests hold against `gguf`.
+// It needs no Python, so that it can be cross-compiled and run under an emulator.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <functional>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "cpu/dispatch.h"
+#include "cpu/products.h"
+#include "cpu/program.h"
+
+using namespace hybridload;
+
+namespace {
+
+using Values = std::vector<float>;
+using Bytes = std::vector<uint8_t>;
+using Case = std::function<Values(const Kernels&)>;
+
+constexpr int kRows = 75, kColumns = 512;
+std::mt19937 generator;
+
+Values random_values(int count) {
+  Values values(count);
+  for (float& value : values) value = std::normal_distribution<float>()(generator);
+  return values;
+}
+
+// Any bytes will do whose scales are moderate.
+Bytes random_blocks(const TypeKernels& type, int values) {
+  Bytes blocks, block(type.block_bytes);
+  Values decoded(type.block_values);
+  while (std::ssize(blocks) < values / type.block_values * type.block_bytes) {
+    for (uint8_t& byte : block) byte = generator();
+    type.dequantize(block.data(), type.block_values, decoded.data());
+    if (std::ranges::all_of(decoded, [](float value) { return std::abs(value) < 100; })) {
+      blocks.insert(blocks.end(), block.begin(), block.end());
+    }
+  }
+  return blocks;
+}
+
+Matrix matrix_of(const TypeKernels& type, const Bytes& blocks) {
+  Matrix matrix;
+  matrix.type = &type;
+  matrix.data = blocks.data();
+  matrix.row_bytes = blocks.size() / kRows;
+  matrix.rows = kRows;
+  matrix.columns = kColumns;
+  return matrix;
+}
+
+// The inputs are whole numbers with 127 in every group, which no encoding rounds.
+Values product(const Kernels& kernels, const Matrix& matrix, int tokens) {
+  const Encoding encoding = encoding_for(kernels, matrix);
+  const int64_t stride = encoded_bytes(encoding, kColumns);
+  Buffer encoded, scratch;
+  uint8_t* const start = encoded.reserve(tokens * stride);
+  std::vector<const uint8_t*> rows;
+  Values input(kColumns), output(tokens * kRows);
+  for (int token = 0; token < tokens; ++token) {
+    for (int at = 0; at < kColumns; ++at)
+      input[at] = at % kGroup ? (at * 37 + token * 11) % 255 - 127 : 127;
+    kernels.encode[static_cast<int>(encoding)](input.data(), kColumns, start + token * stride);
+    rows.push_back(start + token * stride);
+  }
+  multiply(kernels, matrix, 0, kRows, {rows.data(), tokens, output.data(), kRows},
+           scratch.reserve(scratch_for(kernels, matrix)));
+  return output;
+}
+
+void add_type_cases(const TypeKernels& portable, const auto& add) {
+  const std::string name = portable.name;
+  const Bytes blocks = random_blocks(portable, kRows * kColumns);
+  add(name + " dequantize", [=](const Kernels& kernels) {
+    Values values(kRows * kColumns);
+    dequantize_rows(matrix_of(type_named(kernels, name), blocks), 0, kRows, values.data());
+    return values;
+  });
+  for (const int tokens : {1, 2, 3, 4, 5, 13}) {
+    add(name + " product of " + std::to_string(tokens), [=](const Kernels& kernels) {
+      return product(kernels, matrix_of(type_named(kernels, name), blocks), tokens);
+    });
+  }
+  const Values values = random_values(8 * kSegment);
+  if (portable.quantize) {
+    add(name + " quantize", [=](const Kernels& kernels) {
+      Bytes packed(4 * values.size());
+      type_named(kernels, name).quantize(values.data(), values.size(), packed.data());
+      return Values(packed.begin(), packed.end());
+    });
+  }
+  if (portable.weigh_values) {
+    add(name + " weigh_values", [=](const Kernels& kernels) {
+      Values sums(8 * 96);
+      type_named(kernels, name)
+          .weigh_values(values.data(), 8, blocks.data(), blocks.size() / kRows, kRows, 96,
+                        sums.data());
+      return sums;
+    });
+  }
+}
+
+void add_row_cases(const auto& add) {
+  const Values first = random_values(640), second = random_values(640);
+  const auto in_place = [&](const std::string& name, auto change) {
+    add(name, [=](const Kernels& kernels) {
+      Values values = first;
+      change(kernels, values.data(), second.data());
+      return values;
+    });
+  };
+  in_place("normalize",
+           [](auto& kernels, float* x, auto y) { kernels.normalize(x, y, 101, 1e-5f, x + 101); });
+  in_place("blend", [](auto& kernels, float* x, auto y) { kernels.blend(x, 0.5f, y, 2, 101); });
+  in_place("exponentiate", [](auto& kernels, float* x, auto) {
+    x[600] = kernels.exponentiate(x, 3, 90, 101, 2).sum;
+  });
+  in_place("delta_rule", [](auto& kernels, float* x, auto y) {
+    kernels.delta_rule({y, y + 20, y + 40, 0.9f, 0.5f, 20, 22}, x, x + 500);
+  });
+  for (const auto activation : {Activation::kSilu, Activation::kGeluTanh,
+                                Activation::kClampedSwiglu, Activation::kSigmoid}) {
+    in_place("gate", [=](auto& kernels, float* x, auto y) {
+      kernels.gate(x, y, 101, {activation, 1.7f, 1});
+    });
+  }
+}
+
+bool agree(const Values& actual, const Values& expected) {
+  double error = 0, size = 0;
+  for (size_t at = 0; at < expected.size(); ++at) {
+    error += std::pow(double{actual[at]} - expected[at], 2);
+    size += std::pow(expected[at], 2);
+  }
+  return std::sqrt(error / size) < 1e-5;
+}
+
+}  // namespace
+
+// The argument names the instruction set that this CPU is expected to get.
+int main(int count, char** arguments) {
+  const std::string target = instruction_sets().front();
+  const Kernels &kernels = kernels_for(target), &portable = kernels_for("portable");
+  int cases = 0, failures = 0;
+  const auto check = [&](const std::string& name, const Case& compute) {
+    ++cases;
+    if (agree(compute(kernels), compute(portable))) return;
+    ++failures;
+    std::printf("%s differs\n", name.c_str());
+  };
+  for (int index = 0; index < portable.type_count; ++index)
+    add_type_cases(portable.types[index], check);
+  add_row_cases(check);
+  std::printf("%s: %d of %d cases agree with the portable kernels\n", target.c_str(),
+              cases - failures, cases);
+  return failures > 0 || count != 2 || target != arguments[1];
+}

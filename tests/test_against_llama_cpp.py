@@ -1,0 +1,136 @@
+"""Files that llama.cpp's own tools wrote, and the types that only llama.cpp knows."""
+
+import ctypes
+import json
+
+import gguf
+import llama_cpp
+import numpy as np
+import pytest
+from rewriting import edited_gguf
+from safetensors.torch import load_file
+from test_families import logits_of
+from test_kernels import assert_same_sums, exact_inputs, kernels, product  # noqa: F401 - `kernels` is a fixture
+from tiny import FAMILIES, MOE_FAMILIES, TOKEN_IDS, assert_close, errors
+
+import hybridload
+from hybridload.formats.types import TYPES
+
+
+def llama_cpp_logits(path):
+    model = llama_cpp.Llama(str(path), n_ctx=64, logits_all=True, n_threads=1, n_threads_batch=1, verbose=False)
+    model.eval(TOKEN_IDS)
+    return model.scores[: len(TOKEN_IDS)].copy()
+
+
+def widened(family):
+    """Settings under which the rows are multiples of 256, as K-quants need."""
+    widths = ("hidden_size", "intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
+    settings = {name: 256 for name in (*widths, "kv_lora_rank", "q_lora_rank") if FAMILIES[family].get(name)}
+    settings |= {"hidden_size": 256, "intermediate_size": 256, "embedding_gain": 16}
+    if "head_dim" in FAMILIES[family]:
+        settings |= {"head_dim": 32} | ({"query_pre_attn_scalar": 32} if family == "gemma3" else {})
+    if "linear_num_value_heads" in FAMILIES[family]:
+        settings |= {"linear_num_value_heads": 8, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    return settings
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_q4_k_m_is_as_close_to_transformers_as_it_is_in_llama_cpp(tiny, tmp_path, family):
+    model, path = tiny(family, **widened(family)), tmp_path / "Q4_K_M.gguf"
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype, settings.nthread = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M, 1
+    assert llama_cpp.llama_model_quantize(bytes(model.gguf), bytes(path), ctypes.byref(settings)) == 0
+    with hybridload.open(path) as checkpoint:
+        assert checkpoint[f"blk.1.ffn_up{'_exps' * (family in MOE_FAMILIES)}.weight"].type == "Q4_K"
+    ours, theirs = (np.median(errors(each(path), model.logits())) for each in (logits_of, llama_cpp_logits))
+    assert theirs < 0.5  # or the comparison would say nothing
+    assert ours < 1.3 * theirs
+
+
+TOKENS = 300  # for some families, the converter cuts off the padding beyond these
+CONVERT_ALL = """
+import json, runpy, sys
+source, jobs = sys.argv[1], json.loads(sys.argv[2])
+sys.path[:0] = [source, source + "/gguf-py"]
+from conversion.base import TextModel
+from conversion.phi import Phi3MiniModel
+TextModel.get_vocab_base_pre = lambda *_: "smollm"  # it knows tokenizers by their hashes, and not the tiny one
+TextModel._set_vocab_sentencepiece = TextModel._set_vocab_glm = Phi3MiniModel.set_vocab = TextModel._set_vocab_gpt2
+for folder, path in jobs:
+    sys.argv = ["convert", folder, "--outfile", path, "--outtype", "f32"] + ["--no-mtp"] * ("qwen3_5" in path or "next" in path)
+    runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
+"""
+
+
+@pytest.fixture(scope="module")
+def converted(tiny, llama_cpp_source, python, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("converted")
+    jobs = [(str(tiny(family).folder), str(folder / f"{family}.gguf")) for family in FAMILIES]
+    result = python("-c", CONVERT_ALL, llama_cpp_source, json.dumps(jobs))
+    assert result.returncode == 0, result.stderr[-2000:]
+    return folder
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_gguf_from_llama_cpps_converter_runs_alone(tiny, converted, family):
+    assert_close(logits_of(converted / f"{family}.gguf")[:, :TOKENS], tiny(family).logits()[:, :TOKENS])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_name_gives_the_layout_of_that_format_whichever_file_holds_it(tiny, converted, family):
+    path, folder = converted / f"{family}.gguf", tiny(family).folder
+    with hybridload.open(folder) as from_folder, hybridload.open(path) as from_gguf:
+        stored = {each.name: each.data for each in gguf.GGUFReader(path).tensors if "rope_f" not in each.name}
+        for name, expected in stored.items():
+            values = from_folder[name].numpy().squeeze()
+            np.testing.assert_allclose(values[:TOKENS], expected.squeeze()[:TOKENS], rtol=1e-6, err_msg=name)
+        for name, expected in load_file(folder / "model.safetensors").items():
+            values = from_gguf[name.replace("language_model.", "")].numpy()
+            np.testing.assert_allclose(values[:TOKENS], expected.float()[:TOKENS], rtol=1e-6, atol=2e-7, err_msg=name)
+
+
+class _Traits(ctypes.Structure):
+    _fields_ = [
+        ("name", ctypes.c_char_p),
+        *((name, ctypes.c_int64) for name in ("block_values", "interleave", "block_bytes")),
+        ("is_quantized", ctypes.c_bool),
+        ("to_float", ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)),
+    ]
+
+
+def ggml_traits(type):
+    find = ctypes.CFUNCTYPE(ctypes.POINTER(_Traits), ctypes.c_int)(("ggml_get_type_traits", llama_cpp.llama_cpp._lib))
+    return find(TYPES[type].ggml_id).contents
+
+
+@pytest.mark.parametrize("type", ["Q1_0", "Q2_0", "F8_E4M3"])
+def test_types_that_gguf_lacks_agree_with_ggml(kernels, type):  # noqa: F811
+    traits, (rows, columns) = ggml_traits(type), (37, 256)
+    assert traits.name.decode().upper() == type
+    blocks = np.random.default_rng(0).integers(
+        0, 256, (rows * columns // traits.block_values, traits.block_bytes), np.uint8
+    )
+    if traits.block_values > 1:
+        blocks[:, 1] = blocks[:, 1] & 0x8F | 0x30  # a moderate scale
+    else:
+        blocks[blocks & 0x7F == 0x7F] = 0  # not a number
+    expected, values = np.empty((2, rows, columns), np.float32)
+    traits.to_float(blocks.ctypes.data, expected.ctypes.data, expected.size)
+    matrix = kernels.matrix(type, blocks.ravel(), columns, 0, 1, rows)
+    matrix.dequantize(values)
+    np.testing.assert_array_equal(values, expected)
+    for tokens in (1, 9):
+        inputs = exact_inputs(tokens, columns)
+        assert_same_sums(product(kernels, matrix, inputs), inputs, expected.astype(np.float64))
+
+
+def test_scale_siblings_multiply_as_in_llama_cpp(tiny, tmp_path):
+    model, path = tiny("qwen3_moe"), tmp_path / "scaled.gguf"
+    with edited_gguf(model.gguf, path) as scaled:
+        scaled.put("blk.0.attn_v.scale", [3.0])
+        scaled.put("blk.1.attn_output.scale", [0.25])
+        scaled.put("blk.0.ffn_up_exps.scale", np.linspace(0.5, 4, 8))
+        scaled.put("blk.1.ffn_down_exps.scale", np.linspace(4, 0.5, 8))
+    assert np.median(errors(logits_of(path), model.logits())) > 0.2
+    assert_close(logits_of(path), llama_cpp_logits(path))

@@ -1,0 +1,174 @@
+"""Every family against transformers, from both formats, however the tokens are fed."""
+
+import json
+
+import numpy as np
+import pytest
+from tiny import FAMILIES, LLAMA3, STRETCHED, TOKEN_IDS, YARN, assert_close, edit_json, errors
+
+import hybridload
+from hybridload import _native
+from hybridload.families import all_families
+
+every_family = pytest.mark.parametrize("family", FAMILIES)
+LONG_IDS = np.random.default_rng(1).integers(3, 290, 1500).tolist()  # three chunks, and more than a window's ring
+
+
+def logits_of(path, token_ids=TOKEN_IDS, **options):
+    with hybridload.load(path, threads=1, **options) as model:
+        return model.logits(token_ids)
+
+
+def test_every_family_has_a_tiny_model():
+    assert {family.name for family in all_families()} == {*FAMILIES, "eagle3"}
+
+
+@every_family
+def test_logits_agree_with_transformers_from_both_formats(tiny, family):
+    model = tiny(family)
+    assert_close(logits_of(model.folder), model.logits())
+    assert_close(logits_of(model.gguf), model.logits())
+
+
+@pytest.mark.parametrize("instruction_set", _native.instruction_sets())
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3", "gpt_oss", "qwen3_next", "gemma3"])
+def test_every_instruction_set_runs_every_kind_of_block(tiny, monkeypatch, family, instruction_set):
+    monkeypatch.setenv("HYBRIDLOAD_ISA", instruction_set)
+    assert_close(logits_of(tiny(family).folder), tiny(family).logits())
+
+
+@every_family
+def test_any_way_of_feeding_tokens_gives_the_bits_of_one_full_pass(tiny, family):
+    with hybridload.load(tiny(family).folder, threads=1) as model:
+        whole = model.logits(TOKEN_IDS)
+        sequence = model._engine.runner.sequences.best_for([])
+        for sizes in ([1] * 48, [5, 1, 17, 2, 23]):
+            sequence.rewind(0)
+            chunks = np.split(np.array(TOKEN_IDS), np.cumsum(sizes)[:-1])
+            fed = [sequence.extend(chunk.tolist(), len(chunk)).logits for chunk in chunks]
+            np.testing.assert_array_equal(np.vstack(fed), whole)
+
+
+@every_family
+def test_reusing_or_rolling_back_a_prefix_changes_nothing(tiny, family):
+    prompts = [TOKEN_IDS[:40], TOKEN_IDS, [*TOKEN_IDS[:36], 7, 8, 9], TOKEN_IDS[:10], TOKEN_IDS[::-1]]
+    with hybridload.load(tiny(family).folder, threads=1) as model:
+        expected = [model.logits(prompt)[-1] for prompt in prompts]
+        sequence, reused = model._engine.runner.sequences.best_for([]), []
+        for prompt, logits in zip(prompts, expected):
+            rest = sequence.start(prompt, len(prompt))
+            reused.append(len(sequence.tokens))
+            *_, last = rest
+            np.testing.assert_array_equal(last.logits[0], logits)
+    assert reused[1] == 40
+    assert reused[2] >= 24  # linear attention goes back to a saved state
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("gemma3", {}), ("gpt_oss", {}), ("mistral", {"sliding_window": 300}), ("deepseek_v2", {}), ("qwen3_5", {})],
+)
+def test_long_texts_agree_with_transformers_also_after_going_far_back(tiny, family, changes):
+    reference = tiny(family, max_position_embeddings=2048, **changes)
+    expected = reference.logits(LONG_IDS)
+    with hybridload.load(reference.folder, threads=2) as model:
+        logits = model.logits(LONG_IDS)
+        assert_close(logits[1100:], expected[1100:])
+        for length in (1400, 700, 1500, 100):
+            assert model.generate(LONG_IDS[:length], max_new_tokens=1).token_ids == [logits[length - 1, :300].argmax()]
+
+
+def test_a_window_keeps_only_itself_and_latent_attention_only_the_latent(tiny):
+    def cache_bytes(family, context, **changes):
+        with hybridload.load(tiny(family, max_position_embeddings=2**16, **changes).folder, context=context) as model:
+            return sum(buffer.size for buffer in model._engine.runner.backend.new_state().buffers)
+
+    assert cache_bytes("mistral", 2**16, sliding_window=8) == cache_bytes("mistral", 2**12, sliding_window=8)
+    layers, latent = 3, 64  # 32 and 16 rotary values, padded; 8 heads' keys and values would be 640
+    assert cache_bytes("deepseek_v2", 2**12) == 2**12 * layers * latent * 2
+
+
+SHORT, LONG = [1.0, 1.2, 1.5, 2.0], [1.0, 3.0, 6.0, 12.0]
+LONGROPE = {"rope_type": "longrope", "rope_theta": 10_000.0, "short_factor": SHORT, "long_factor": LONG}
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "linear", "rope_theta": 10_000.0, "factor": 4.0},
+        LLAMA3,
+        {**LLAMA3, "low_freq_factor": 2.0, "high_freq_factor": 3.0},
+        YARN,
+        {**YARN, "beta_fast": 8.0, "beta_slow": 2.0, "attention_factor": 1.4, "truncate": False},
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_scaled_rope_holds_past_the_original_context(tiny, rope):
+    model, ids = tiny("llama", rope_parameters=rope), LONG_IDS[:220]
+    for path in (model.folder, model.gguf):
+        assert_close(logits_of(path, ids)[200:], model.logits(ids)[200:])
+    unscaled = logits_of(model.folder, ids, overrides={"rope_scaling": None})
+    assert np.median(errors(unscaled[200:], model.logits(ids)[200:])) > 0.05
+
+
+@pytest.mark.parametrize("factor", [{}, {"factor": 8.0}], ids=["without factor", "with factor"])
+def test_longrope_is_short_until_a_longer_context_is_asked_for(tiny, factor):
+    model = tiny("phi3", original_max_position_embeddings=32, rope_parameters=LONGROPE | factor)
+    short, long = LONG_IDS[:32], LONG_IDS[:200]
+    for path in (model.folder, model.gguf):
+        with hybridload.load(path) as automatic:
+            assert automatic.plan.context == 32
+            assert_close(automatic.logits(short), model.logits(short))
+        assert_close(logits_of(path, long, context=256), model.logits(long))
+
+
+def test_an_unknown_kind_of_rope_is_refused(tiny, tmp_path):
+    edit_json(tiny().copy(tmp_path) / "config.json", rope_parameters={"rope_type": "dynamic", **STRETCHED})
+    with pytest.raises(hybridload.HybridLoadError, match=r"config\.json has rope_type = 'dynamic'.*yarn"):
+        hybridload.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("llama", {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 100}),
+        ("mistral", {"sliding_window": 8}),
+        ("phi3", {"sliding_window": 8, "partial_rotary_factor": 0.5}),
+        ("qwen2_moe", {"norm_topk_prob": False, "num_experts_per_tok": 4}),
+        ("deepseek_v2", {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 1, "q_lora_rank": 32}),
+        ("deepseek_v2", {"routed_scaling_factor": 4.0}),
+        ("gpt_oss", {"rope_parameters": {**YARN, "truncate": False}}),
+        ("gemma3", {"rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        }}),
+    ],
+)  # fmt: skip
+def test_settings_of_real_checkpoints(tiny, family, changes):
+    model = tiny(family, **changes)
+    assert_close(logits_of(model.folder), model.logits())
+    assert_close(logits_of(model.gguf), model.logits())
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
+        ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": False}),
+        ("olmoe", {"norm_topk_prob": True}),
+    ],
+)
+def test_settings_that_only_a_config_can_hold(tiny, family, changes):
+    assert_close(logits_of(tiny(family, **changes).folder), tiny(family, **changes).logits())
+
+
+def test_kimi_k2_runs_as_deepseek_v3(tiny, tmp_path):
+    model = tiny("deepseek_v3", n_group=1, topk_group=1)
+    config = model.copy(tmp_path) / "config.json"
+    rope = json.loads(config.read_text())["rope_parameters"]
+    old_spelling = {"rope_theta": rope.pop("rope_theta"), "rope_scaling": {"type": rope.pop("rope_type"), **rope}}
+    remote_code = {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}
+    edit_json(config, drop=["rope_parameters"], model_type="kimi_k2", auto_map=remote_code, **old_spelling)
+    (tmp_path / "modeling_deepseek.py").write_text("raise SystemExit('code from a checkpoint was run')")
+    assert_close(logits_of(tmp_path), model.logits())

@@ -1,0 +1,189 @@
+"""Every kernel under every instruction set, against `gguf` and NumPy. It needs nothing else, so wheels run it too."""
+
+import gguf
+import numpy as np
+import pytest
+
+from hybridload import _native
+
+QUANTIZED = [
+    *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ1_S", "IQ1_M", "IQ2_XXS"),
+    *("IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "TQ1_0", "TQ2_0", "MXFP4", "NVFP4"),
+]
+FLOATS = ["F32", "F16", "BF16"]
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def kernels(request):
+    return _native.Kernels.named(request.param)
+
+
+def random_matrix(type, rows, columns, seed=0):
+    """Packed bytes, and the values that `gguf` reads in them. Any bytes will do whose scales are moderate."""
+    stored_type, generator = gguf.GGMLQuantizationType[type], np.random.default_rng(seed)
+    if type in FLOATS:
+        data = gguf.quantize(generator.standard_normal((rows, columns), np.float32), stored_type).view(np.uint8)
+    else:
+        values, size = gguf.GGML_QUANT_SIZES[stored_type]
+        candidates = generator.integers(0, 256, (2048, size), np.uint8)
+        with np.errstate(all="ignore"):
+            largest = np.abs(gguf.dequantize(candidates, stored_type)).max(axis=1)
+        data = generator.choice(candidates[(largest > 0.01) & (largest < 100)], rows * columns // values)
+    data = data.reshape(rows, -1)
+    return data.ravel(), gguf.dequantize(data, stored_type).astype(np.float64)
+
+
+def slot(offset, width, heads=1):
+    return _native.Slot(offset, heads, width, width)
+
+
+def run(kernels, program, inputs, width, *, threads=1, position=0, state=()):
+    """Returns the `width` activations that follow the inputs."""
+    rows = np.hstack([inputs, np.zeros((len(inputs), width))], dtype=np.float32)
+    program.run(_native.Machine(kernels, threads), rows, np.empty((0, 0), np.float32), None, position, list(state))
+    return rows[:, inputs.shape[1] :]
+
+
+def product(kernels, matrix, inputs, threads=1):
+    program = _native.Program()
+    program.linear([(matrix, slot(0, matrix.columns), slot(matrix.columns, matrix.rows))])
+    return run(kernels, program, inputs, matrix.rows, threads=threads)
+
+
+def exact_inputs(tokens, columns):
+    """Whole numbers with 127 in every group, which neither 8-bit integers nor BF16 round."""
+    inputs = np.random.default_rng(tokens).integers(-127, 128, (tokens, columns)).astype(np.float64)
+    inputs[:, ::32] = 127
+    return inputs
+
+
+def assert_same_sums(actual, inputs, weights):
+    """Up to float32's rounding, which goes with the size of the terms."""
+    assert (np.abs(actual - inputs @ weights.T) <= 2e-6 * (np.abs(inputs) @ np.abs(weights).T)).all()
+
+
+def test_the_list_has_every_type_that_gguf_can_dequantize():
+    known = {each.name for each in gguf.quants._type_traits}
+    assert known - {"Q1_0", "Q2_0", "F8_E4M3"} <= {*QUANTIZED, *FLOATS}
+
+
+@pytest.mark.parametrize("type", QUANTIZED + FLOATS)
+def test_dequantizing_agrees_with_gguf(kernels, type):
+    data, expected = random_matrix(type, 37, 768)
+    values = np.empty((37, 768), np.float32)
+    kernels.matrix(type, data, 768, 0, 1, 37).dequantize(values)
+    np.testing.assert_allclose(values, expected, rtol=1e-6, atol=1e-6 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("type", QUANTIZED + FLOATS)
+def test_products_agree_with_gguf_for_any_number_of_tokens(kernels, type):
+    data, weights = random_matrix(type, 75, 512)
+    matrix = kernels.matrix(type, data, 512, 0, 1, 75)
+    for tokens in (1, 2, 3, 4, 5, 7, 13, 40):
+        inputs = exact_inputs(tokens, 512)
+        assert_same_sums(product(kernels, matrix, inputs), inputs, weights)
+
+
+@pytest.mark.parametrize("type", ["Q8_0", "Q6_K", "Q4_K", "IQ4_XS", "Q2_K"])
+def test_the_largest_codes_do_not_overflow(kernels, type):
+    stored_type = gguf.GGMLQuantizationType[type]
+    row_bytes = gguf.quant_shape_to_byte_shape((256,), stored_type)[0]
+    data = np.repeat(np.array([0x80, 0xBF, 0x3F, 0xEF, 0x30], np.uint8), row_bytes).reshape(5, -1)
+    inputs = np.array([[127.0] * 256, [-127.0] * 256] * 4)
+    result = product(kernels, kernels.matrix(type, data.ravel(), 256, 0, 1, 5), inputs)
+    assert_same_sums(result, inputs, gguf.dequantize(data, stored_type).astype(np.float64))
+
+
+@pytest.mark.parametrize("type", ["Q4_K", "Q6_K", "Q8_0", "BF16"])
+def test_neither_batching_nor_threads_change_a_bit(kernels, type):
+    matrix = kernels.matrix(type, random_matrix(type, 200, 512)[0], 512, 0, 1, 200)
+    inputs = np.random.default_rng(0).standard_normal((300, 512))
+    together = product(kernels, matrix, inputs)
+    np.testing.assert_array_equal(product(kernels, matrix, inputs, threads=64), together)
+    for tokens in (1, 2, 3, 9):
+        np.testing.assert_array_equal(product(kernels, matrix, inputs[:tokens], threads=3), together[:tokens])
+
+
+@pytest.mark.parametrize("type", FLOATS)
+def test_float_matrices_may_have_any_width_and_be_transposed_or_strided(kernels, type):
+    data, weights = random_matrix(type, 50, 70)
+    for tokens in (1, 9):
+        inputs = exact_inputs(tokens, 70)
+        assert_same_sums(product(kernels, kernels.matrix(type, data, 70, 1, 2, 25), inputs), inputs, weights[1::2])
+        transposed = kernels.matrix(type, data, 70, 1, 2, 35, True)
+        assert_same_sums(product(kernels, transposed, inputs[:, :50]), inputs[:, :50], weights.T[1::2])
+
+
+def test_a_nan_among_the_inputs_is_not_lost_in_rounding(kernels):
+    inputs = exact_inputs(1, 256)
+    inputs[0, 5] = np.nan
+    assert np.isnan(
+        product(kernels, kernels.matrix("Q8_0", random_matrix("Q8_0", 8, 256)[0], 256, 0, 1, 8), inputs)
+    ).all()
+
+
+@pytest.mark.parametrize("type", ["F16", "BF16", "Q8_0", "Q4_0"])
+def test_quantizing_gives_the_bytes_of_gguf(kernels, type):
+    values = np.random.default_rng(0).standard_normal((20, 256), np.float32)
+    values[3] = 0
+    expected = gguf.quantize(values, gguf.GGMLQuantizationType[type]).view(np.uint8)
+    packed = np.empty(expected.size, np.uint8)
+    kernels.quantize(type, values.ravel(), packed)
+    np.testing.assert_array_equal(packed, expected.ravel())
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 50])
+@pytest.mark.parametrize(("type", "bound"), [("F32", 1e-5), ("Q4_K", 0.03)])  # activations are rounded to 8 bits twice
+def test_the_expert_operation_mixes_the_chosen_experts(kernels, type, bound, tokens):
+    width, generator = 256, np.random.default_rng(tokens)
+    stored = [[random_matrix(type, width, width, 3 * expert + each) for each in range(3)] for expert in range(4)]
+    experts = [tuple(kernels.matrix(type, data, width, 0, 1, width) for data, _ in each) for each in stored]
+    inputs = generator.standard_normal((tokens, width)) / 100
+    chosen, weights = np.argsort(generator.random((tokens, 4)))[:, :2], generator.random((tokens, 2))
+
+    expected = np.zeros((tokens, width))
+    for token, choice in np.ndindex(chosen.shape):
+        gate, up, down = (values for _, values in stored[chosen[token, choice]])
+        gates = gate @ inputs[token]
+        expected[token] += weights[token, choice] * down @ (gates / (1 + np.exp(-gates)) * (up @ inputs[token]))
+
+    program, cache = _native.Program(), _native.ExpertCache(0, 0)
+    gating, choices = _native.Gating(_native.Activation.silu, 1, 0), slot(width, 2, heads=2)
+    bank = cache.add_bank([[]] * 4)
+    program.mix_experts(slot(0, width), experts, gating, choices, slot(width + 4, width), cache, bank)
+    mixed = run(kernels, program, np.hstack([inputs, chosen, weights]), width, threads=2)
+    assert np.linalg.norm(mixed - expected) < bound * np.linalg.norm(expected)
+
+
+def plain_attention(queries, keys, values, window, sinks):
+    """[tokens, heads, width], with each KV head repeated for its query heads."""
+    keys, values = (np.repeat(each, queries.shape[1] // keys.shape[1], axis=1) for each in (keys, values))
+    scores = np.einsum("qhw,khw->hqk", queries, keys, optimize=True) * 0.125
+    distance = np.subtract.outer(np.arange(len(queries)), np.arange(len(queries)))
+    weights = np.exp(scores) * ((distance >= 0) & (distance < (window or len(queries))))
+    total = weights.sum(axis=2, keepdims=True) + (np.exp(sinks)[:, None, None] if sinks else 0)
+    return np.einsum("hqk,khw->qhw", weights / total, values, optimize=True).reshape(len(queries), -1)
+
+
+@pytest.mark.parametrize(("window", "sinks"), [(0, []), (100, [0.5, -1, 2, 0, 1, 3])])
+@pytest.mark.parametrize(("type", "bound"), [("F16", 2e-3), ("Q8_0", 0.02)])
+@pytest.mark.parametrize("width", [64, 80])
+def test_attention_agrees_with_numpy_across_chunks(kernels, width, type, bound, window, sinks):
+    heads = np.random.default_rng(0).standard_normal((600, 10, width))
+    program, cache = _native.Program(), np.zeros(2**21, np.uint8)
+    slots = slot(0, width, 6), slot(6 * width, width, 2), slot(8 * width, width, 2), slot(10 * width, width, 6)
+    program.attend(kernels, *slots, type, 0, 0.125, window, sinks)
+    chunks = np.split(np.arange(600), [1, 300, 301, 305, 599])
+    mixed = [
+        run(kernels, program, heads[each].reshape(len(each), -1), 6 * width, threads=2, position=each[0], state=[cache])
+        for each in chunks
+    ]
+    expected = plain_attention(heads[:, :6], heads[:, 6:8], heads[:, 8:], window, sinks)
+    assert (np.linalg.norm(np.vstack(mixed) - expected, axis=1) < bound * np.linalg.norm(expected, axis=1)).all()
+
+
+def test_a_matrix_cannot_reach_past_its_bytes(kernels):
+    data = np.zeros(10 * 34, np.uint8)
+    for columns, first, step, rows in [(32, 0, 1, 11), (32, 9, 1, 2), (32, 0, 2, 6), (32, -1, 1, 1), (33, 0, 1, 1)]:
+        with pytest.raises(ValueError, match="."):
+            kernels.matrix("Q8_0", data, columns, first, step, rows)
