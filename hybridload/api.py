@@ -79,7 +79,7 @@ def load_into(
 def load_transformers(
     path: PathLike,
     *,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     attn_implementation: str | None = None,
     **options: Unpack[LoadArguments],
 ) -> transformers.PreTrainedModel:

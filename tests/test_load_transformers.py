@@ -5,9 +5,11 @@ import sys
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from conftest import ROOT
+from emulated_gpu import EITHER, installed
 from tiny import FAMILIES, TOKEN_IDS, assert_close, edit_json
 
 import hybridload
@@ -25,7 +27,7 @@ def load(path, **options):
 
 def logits(model):
     with torch.inference_mode():
-        return model(IDS).logits[0].float().numpy()
+        return model(IDS.to(model.device)).logits[0].float().cpu().numpy()
 
 
 @pytest.fixture
@@ -70,10 +72,23 @@ def test_experts_beyond_the_ram_budget_come_from_disk(tiny):
     assert model.model.layers[0].mlp.experts.down_proj.packed.mix._store.traffic().disk_reads > 0
 
 
+@pytest.mark.parametrize("gpu", EITHER)
+def test_a_gpu_takes_the_dense_weights_and_the_experts_that_fit(tiny, gpu):
+    source = tiny("mixtral", intermediate_size=2048)
+    with installed(gpu()):
+        with pytest.raises(HybridLoadError) as refusal:
+            hybridload.load_transformers(source.gguf, device="cuda", vram=1, threads=1)
+        model = hybridload.load_transformers(source.gguf, device="cuda", vram=refusal.value.needed + 2**22, threads=1)
+        assert_close(logits(model), source.logits())
+    assert 0 < model.model.layers[0].mlp.experts.down_proj.packed.mix.slots.hits < 16
+
+
 @pytest.mark.parametrize("family", ["gemma3", "deepseek_v3"])
 def test_the_rest_of_the_model_may_be_in_bfloat16(tiny, family, never_unpacked):
-    for model in (load(tiny(family).gguf, dtype=torch.bfloat16), load(tiny(family).gguf).to(torch.bfloat16)):
-        assert model.dtype == model(IDS).logits.dtype == torch.bfloat16
+    with torch.inference_mode():
+        cast = load(tiny(family).gguf).to(torch.bfloat16)
+    for model in (load(tiny(family).gguf, dtype="bfloat16"), cast):
+        assert model.dtype == model.model.norm.weight.dtype == torch.bfloat16
         assert_close(logits(model), tiny(family).logits(), 0.05)
 
 
@@ -137,7 +152,7 @@ def test_an_adapter_is_trained_on_top_and_saved(tiny, tmp_path, never_unpacked):
     assert_close(logits(model), logits(on_floats))
 
 
-def test_packed_weights_can_be_read_copied_and_pickled_but_not_changed(tiny):
+def test_packed_weights_can_be_read_copied_and_pickled_but_not_changed(tiny, tmp_path):
     model, file = copy.deepcopy(load(tiny("granitemoe").gguf)), io.BytesIO()
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert_close(logits(model), tiny("granitemoe").logits())
@@ -149,7 +164,10 @@ def test_packed_weights_can_be_read_copied_and_pickled_but_not_changed(tiny):
     assert (
         weight[3].tolist() == weight.tolist()[3] == weight.numpy()[3].tolist() == expected["lm_head.weight"][3].tolist()
     )
-    for change in (weight.zero_, lambda: weight.data.add_(1), lambda: weight.__setitem__(0, 1.0)):
+    with pytest.raises(HybridLoadError, match="clone"):
+        safetensors.torch.save_model(model, tmp_path / "model.safetensors")
+    in_place = (weight.zero_, lambda: weight.data.add_(1), lambda: weight.__setitem__(0, 1.0))
+    for change in (*in_place, lambda: setattr(weight, "data", torch.zeros(weight.shape))):
         with pytest.raises(HybridLoadError, match="cannot be changed"):
             change()
 

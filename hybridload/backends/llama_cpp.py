@@ -51,7 +51,7 @@ class _State:
         self._context, self.rewind_limit = context, 0 if forgets else math.inf
 
     def save(self) -> "ctypes.Array[ctypes.c_uint8]":
-        saved = (ctypes.c_uint8 * llama.llama_state_seq_get_size(self._context, 0))()
+        saved: ctypes.Array[ctypes.c_uint8] = (ctypes.c_uint8 * llama.llama_state_seq_get_size(self._context, 0))()
         llama.llama_state_seq_get_data(self._context, saved, len(saved), 0)
         return saved
 

@@ -42,7 +42,7 @@ class _Target:
 
 
 def _identity(tensor: torch.Tensor) -> object:
-    if is_distributed(tensor) or tensor.is_meta or not tensor.numel():
+    if is_distributed(tensor) or not tensor.data_ptr():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
 
@@ -51,7 +51,7 @@ def _targets(root: nn.Module) -> list[_Target]:
     found: dict[object, _Target] = {}
     for path, module in root.named_modules(remove_duplicate=False):
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+            if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
                 raise OptionError(f"{path}.{name} has no shape yet. Run the lazy module once first.", option="module")
             if tensor is not None:
                 target = found.setdefault(_identity(tensor), _Target(tensor))
@@ -85,7 +85,7 @@ class _Offer:
                     self._left.pop(item, None)
                 return weight
         beside = self._assembly.sources[0].stored.get(name)  # such as a vision tower, which is no part of our model
-        return beside and Weight._as_stored(name, beside)
+        return Weight._as_stored(name, beside) if beside else None
 
     def left(self) -> list[str]:
         return list(dict.fromkeys(self._left.values()))
@@ -124,7 +124,8 @@ def _problem_with(target: _Target, weights: list[Weight]) -> str | None:
 def _match(root: nn.Module, targets: list[_Target], checkpoint: Checkpoint) -> None:
     """Gives every target its source, or raises with every problem."""
     offer = _Offer(checkpoint, (name for target in targets for name in target.names))
-    problems, missing, unmade = [], [], []
+    problems: list[str] = []
+    missing, unmade = [], []
     for target in targets:
         if target.is_saved and (weights := [weight for name in target.names if (weight := offer.take(name))]):
             target.source = weights[0]

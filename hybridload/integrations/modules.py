@@ -41,7 +41,8 @@ class PackedLinear(nn.Linear):
 
 class PackedEmbedding(nn.Embedding):
     def __init__(self, weight: nn.Parameter, padding_idx: int | None, scale: float) -> None:
-        super().__init__(*weight.shape, padding_idx=padding_idx, _weight=torch.empty(weight.shape, device="meta"))
+        rows, columns = weight.shape
+        super().__init__(rows, columns, padding_idx, _weight=torch.empty(rows, columns, device="meta"))
         self.weight, self.scale = weight, scale
 
     def forward(self, input: Tensor) -> Tensor:

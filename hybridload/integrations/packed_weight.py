@@ -39,16 +39,37 @@ class PackedWeight(Tensor):
     def _refuse_change(self, *_: object) -> NoReturn:
         name = self.packed.weight._name
         raise UnsupportedError(
-            f"{name} is packed, and cannot be changed. Train an adapter on top of it and leave that unmerged, "
+            f"{name} is packed, and cannot be changed. Keep adapters unmerged and off the routed experts, "
             "or fill a float model with hybridload.load_into.",
             name=name,
         )
 
     __setitem__ = _refuse_change
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        """`Module.to` sets it. Other values would be taken without complaint, and never used."""
+        if not isinstance(other, PackedWeight) or other.packed is not self.packed:
+            self._refuse_change()
+        vars(torch._C.TensorBase)["data"].__set__(self, other)
+
+    def storage(self) -> NoReturn:
+        name = self.packed.weight._name
+        raise UnsupportedError(
+            f"{name} is packed, and has no storage to save. Save its clone(), or give an adapter's save_pretrained "
+            "save_embedding_layers=False.",
+            name=name,
+        )
+
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
+        if (result := operation.decompose(*args, **kwargs)) is not NotImplemented:  # inference mode sends `to` whole
+            return result
         if operation in (torch.ops.aten.detach.default, torch.ops.aten._to_copy.default):  # `Module.to` unpacks nothing
             (tensor,) = args
             dtype, device = kwargs.get("dtype") or tensor.dtype, kwargs.get("device") or tensor.device
@@ -76,5 +97,5 @@ class PackedWeight(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.unpacked().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedWeight({self.packed.weight!r}, dtype={self.dtype}, device={self.device})"

@@ -21,7 +21,7 @@ from hybridload.sources.resolve import PathLike
 log = logging.getLogger(__name__)
 
 OLDEST_TRANSFORMERS = (5, 15)  # before it, DeepSeek-V2 lacks part of its YaRN scaling
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_DTYPES = {"auto": torch.float32, "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # Fields that tell how a model was stored, or what code to run for it. That is not for a file to say.
 _DROPPED = re.compile("model_type|quantization_config|auto_map|(torch_)?dtype|_name_or_path|.*_implementation.*")
 _NOT_HONOURED = {
@@ -31,7 +31,7 @@ _NOT_HONOURED = {
 }
 
 
-def _check_options(options: LoadOptions, dtype: object) -> None:
+def _check_options(options: LoadOptions) -> None:
     if tuple(map(int, transformers.__version__.split(".")[:2])) < OLDEST_TRANSFORMERS:
         raise UnavailableError(
             f"load_transformers needs transformers {'.'.join(map(str, OLDEST_TRANSFORMERS))} or later, "
@@ -43,8 +43,13 @@ def _check_options(options: LoadOptions, dtype: object) -> None:
             raise OptionError(f"load_transformers cannot honour `{name}`. {remedy}", option=name)
     if options.backend == "llama.cpp":
         raise OptionError("load_transformers cannot honour backend='llama.cpp'. Use hybridload.load.", option="backend")
-    if dtype not in _DTYPES:
-        raise OptionError(f"dtype={dtype!r} should be one of: {', '.join(map(str, _DTYPES))}.", option="dtype")
+
+
+def _float_type(dtype: object) -> torch.dtype:
+    """The kernels take float32, so any other type costs a conversion on each side of every leaf."""
+    if (name := str(dtype or "auto").removeprefix("torch.")) not in _DTYPES:
+        raise OptionError(f"dtype={dtype!r} should be one of: {', '.join(_DTYPES)}.", option="dtype")
+    return _DTYPES[name]
 
 
 def _check_attention(name: str | None) -> None:
@@ -72,10 +77,11 @@ def _skeleton(checkpoint: Checkpoint, dtype: torch.dtype, attention: str | None)
         )
     fields = {field: value for field, value in checkpoint.config.items() if not _DROPPED.fullmatch(field)}
     fields |= {"architectures": [family.class_name], "tie_word_embeddings": checkpoint._parts.tied}
+    build: Any = transformers.AutoModelForCausalLM.from_config
     try:
         config = transformers.AutoConfig.for_model(family.model_types[0], **fields)
         with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
+            model = build(config, dtype=dtype, attn_implementation=attention)
     except Exception as error:  # transformers raises errors of many kinds
         raise UnsupportedError(f"transformers cannot build a model for {name}: {error}", path=name) from error
     for tensor_name, tensor in model.state_dict(keep_vars=True).items():
@@ -101,14 +107,14 @@ def _set_generation_defaults(model: Any, checkpoint: Checkpoint) -> None:
 
 
 def load_pretrained(
-    path: PathLike, options: LoadOptions, dtype: torch.dtype | None, attention: str | None
+    path: PathLike, options: LoadOptions, dtype: torch.dtype | str | None, attention: str | None
 ) -> transformers.PreTrainedModel:
-    dtype = dtype or torch.float32
-    _check_options(options, dtype)
+    float_type = _float_type(dtype)
+    _check_options(options)
     _check_attention(attention)
     placement = place(options)
     checkpoint, parts = open_to_run(path, options)
-    model: transformers.PreTrainedModel = _skeleton(checkpoint, dtype, attention)
+    model = _skeleton(checkpoint, float_type, attention)
     runtime = start(parts, options, placement)
     log.info("%s", runtime.plan)
     runtime.read_ahead()
@@ -120,4 +126,5 @@ def load_pretrained(
     for module in model.modules():
         if isinstance(module, transformers.PreTrainedModel):
             vars(module)["save_pretrained"] = _refuse_to_save
-    return model.eval()
+    ready: transformers.PreTrainedModel = model.eval()
+    return ready

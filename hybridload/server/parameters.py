@@ -12,7 +12,13 @@ _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "se
 _MOST_STOPS, _LONGEST_STOP = 64, 256  # they are searched for after every token
 _KIND_NAMES = {bool: "true or false", str: "a string", list: "a list", dict: "an object"}
 # These say who asks or why, and have no bearing on the reply. There is one model, whatever a client calls it.
-_LABELS = {"model": str, "user": str, "safety_identifier": str, "prompt_cache_key": str, "metadata": dict}
+_LABELS: dict[str, type[Any]] = {
+    "model": str,
+    "user": str,
+    "safety_identifier": str,
+    "prompt_cache_key": str,
+    "metadata": dict,
+}
 # Features that we lack, with the values that leave them off. Many clients send those unasked.
 _SWITCHED_OFF: dict[str, list[Any]] = {
     "n": [1],
