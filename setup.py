@@ -1,16 +1,24 @@
-"""Builds csrc/ into hybridload._native. Everything else is in pyproject.toml."""
+"""Builds csrc/ into hybridload's extensions. Everything else is in pyproject.toml.
+
+_native         the CPU kernels; always
+_cuda           the GPU kernels; where nvcc and a driver are found, or as HYBRIDLOAD_CUDA=1 or 0 says
+_cuda_emulator  the same kernels on the host, for the tests; only in a build in place
+"""
 
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nanobind
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
@@ -22,6 +30,12 @@ TARGETS = {"portable": [], **{"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(p
 COMMON = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-fno-strict-aliasing"]
 WARNINGS = ["-Wall", "-Wextra"]
 EXTRA = shlex.split(os.environ.get("HYBRIDLOAD_CXXFLAGS", ""))  # for -Werror and sanitizers
+
+CUDA = os.environ.get("HYBRIDLOAD_CUDA", "")
+# Code for x.0 runs on every x.y. Any other GPU from 8.0 on compiles the intermediate code when it first loads it.
+GPUS = ["sm_80", "sm_90", "sm_100", "sm_120"]
+DRIVER_FILES = ["/proc/driver/nvidia/version", "/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1"]
+GPU_BINDINGS, GPU_KERNELS = "csrc/cuda/bindings.cpp", "csrc/cuda/kernels.cu"
 
 NANOBIND = Path(nanobind.__file__).parent
 HEADERS = sorted(str(path) for path in Path("csrc").rglob("*.h"))
@@ -37,41 +51,101 @@ def native_sources() -> dict[str, list[str]]:
     return sources | {f"csrc/cpu/targets/{name}.cpp": WARNINGS + flags for name, flags in TARGETS.items()}
 
 
-def is_stale(output: Path, rules: Path) -> bool:
-    """Whether an object is older than a file named in the make rule that its compiler wrote."""
-    if not (output.exists() and rules.exists()):
+def is_stale(output: Path, flags: list[str]) -> bool:
+    """Whether an object had other flags, or is older than a file in the make rule that its compiler wrote."""
+    rules, stamp = output.with_suffix(".d"), output.with_suffix(".flags")
+    if not (output.exists() and rules.exists() and stamp.exists() and stamp.read_text() == shlex.join(flags)):
         return True
-    needed = [Path(name) for name in rules.read_text().replace("\\\n", " ").split()[1:]]
+    needed = [Path(name) for name in rules.read_text().replace("\\\n", " ").partition(":")[2].split()]
     built = output.stat().st_mtime
-    return any(not path.exists() or path.stat().st_mtime > built for path in [*needed, Path(__file__)])
+    return any(not path.exists() or path.stat().st_mtime > built for path in needed)
+
+
+def find_nvcc() -> str | None:
+    toolkits = [os.environ.get("CUDA_HOME"), "/usr/local/cuda"]
+    return next(filter(None, map(shutil.which, ["nvcc", *(f"{each}/bin/nvcc" for each in toolkits if each)])), None)
+
+
+def wants_cuda() -> bool:
+    return CUDA != "0" if CUDA else bool(find_nvcc()) and any(Path(name).exists() for name in DRIVER_FILES)
+
+
+def nvcc(*arguments: object) -> str:
+    if not (program := find_nvcc()):
+        raise CompileError("HYBRIDLOAD_CUDA needs nvcc 12 or later. Put it on the PATH, or set CUDA_HOME.")
+    result = subprocess.run([program, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
+    if result.returncode:
+        raise CompileError(f"nvcc failed, as shown above. HYBRIDLOAD_CUDA=0 builds without it.\n{result.stdout}")
+    return result.stdout
 
 
 class BuildKernels(build_ext):
     """Compiles in parallel, each instruction set with its own flags, and only what changed."""
 
-    def build_extension(self, extension: Extension) -> None:
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        if self.inplace or self.editable_mode:  # pip would use a new folder each time
+            self.build_temp = f"build/temp.{self.plat_name}-{sys.implementation.cache_tag}"
+        else:
+            self.extensions = [each for each in self.extensions if not each.name.endswith("_emulator")]
+
+    def build_extensions(self) -> None:
         generated = Path(self.build_temp, "generated")
         subprocess.run([sys.executable, "tools/codebooks.py", generated / "codebooks.h"], check=True)
-        includes = ["-Icsrc", f"-I{generated}"]
-        includes += [f"-isystem{NANOBIND / folder}" for folder in ("include", "ext/robin_map/include")]
+        self.includes = ["-Icsrc", f"-I{generated}"]
+        super().build_extensions()
 
-        def compile_source(source: str, flags: list[str]) -> str:
-            output = Path(self.compiler.object_filenames([source], output_dir=self.build_temp)[0])
-            rules = output.with_suffix(".d")
-            if self.force or is_stale(output, rules):
-                flags = [*COMMON, *includes, *flags, *EXTRA, "-MMD", "-MF", str(rules)]
-                self.compiler.compile([source], output_dir=self.build_temp, extra_postargs=flags)
-            return str(output)
+    def refresh(self, output: Path, flags: list[str], compile_with: Callable[[list[str]], object]) -> str:
+        if self.force or is_stale(output, flags):
+            compile_with([*flags, "-MMD", "-MF", str(output.with_suffix(".d"))])
+            output.with_suffix(".flags").write_text(shlex.join(flags))
+        return str(output)
 
-        sources = {str(NANOBIND / "src/nb_combined.cpp"): ["-Os", "-w"], **native_sources()}
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = list(pool.map(compile_source, sources, sources.values()))
-        self.compiler.link_shared_object(
-            objects, self.get_ext_fullpath(extension.name), extra_postargs=["-pthread", *EXTRA], target_lang="c++"
+    def compile_for_host(self, source: str, flags: list[str], folder: str) -> str:
+        directory = str(Path(self.build_temp, folder))
+        system = [f"-isystem{NANOBIND / each}" for each in ("include", "ext/robin_map/include")]
+        return self.refresh(
+            Path(self.compiler.object_filenames([source], output_dir=directory)[0]),
+            [*COMMON, *self.includes, *system, *flags, *EXTRA],
+            lambda flags: self.compiler.compile([source], output_dir=directory, extra_postargs=flags),
         )
 
+    def compile_for_gpus(self) -> str:
+        output, known = Path(self.build_temp, "kernels.cu.o"), nvcc("--list-gpu-code").split()
+        targets = ",".join([*(gpu for gpu in GPUS if gpu in known), "compute_80"])
+        flags = ["-std=c++20", "-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+        flags += ["-arch=compute_80", f"-code={targets}", "--threads=0", *self.includes]
+        flags += ["-Werror=all-warnings"] if "-Werror" in EXTRA else []
+        return self.refresh(output, flags, lambda flags: nvcc(*flags, "-c", GPU_KERNELS, "-o", output))
 
-setup(
-    ext_modules=[Extension("hybridload._native", list(native_sources()), depends=HEADERS, language="c++")],
-    cmdclass={"build_ext": BuildKernels},
-)
+    def build_extension(self, extension: Extension) -> None:
+        name, output = extension.name.rpartition(".")[2], self.get_ext_fullpath(extension.name)
+        jobs = [(str(NANOBIND / "src/nb_combined.cpp"), ["-Os", "-w"], "")]
+        if name == "_native":
+            jobs += [(source, flags, "") for source, flags in native_sources().items()]
+        else:
+            jobs.append((GPU_BINDINGS, [*WARNINGS, f"-DHL_MODULE={name}"], name))
+        if name == "_cuda_emulator":
+            jobs.append(("csrc/cuda/emulated.cpp", [*WARNINGS, "-O1"], ""))
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(self.compile_for_host, *zip(*jobs)))
+        if name == "_cuda":
+            nvcc(
+                "-shared", "-arch=sm_80", "-Xlinker=--exclude-libs,ALL", *objects, self.compile_for_gpus(), "-o", output
+            )
+        else:
+            self.compiler.link_shared_object(objects, output, extra_postargs=["-pthread", *EXTRA], target_lang="c++")
+
+
+def extensions() -> list[Extension]:
+    """A CUDA build that nobody asked for may fail without failing the install."""
+    shared = {"depends": HEADERS, "language": "c++"}
+    gpu_sources = [GPU_BINDINGS, "csrc/cuda/emulated.cpp"]
+    return [
+        Extension("hybridload._native", list(native_sources()), **shared),
+        Extension("hybridload._cuda_emulator", gpu_sources, **shared),
+        *([Extension("hybridload._cuda", [GPU_BINDINGS], optional=not CUDA, **shared)] if wants_cuda() else []),
+    ]
+
+
+setup(ext_modules=extensions(), cmdclass={"build_ext": BuildKernels})

@@ -235,13 +235,13 @@ void bind_cache(nb::module_& module) {
              return cache.add_bank(bank);
            })
       .def("request",
-           [](ExpertCache& cache, int bank, const std::vector<int>& experts) {
+           [](ExpertCache& cache, int bank, const std::vector<int>& experts, bool is_use) {
              std::vector<ExpertCache::Need> needs;
              for (const int expert : experts) {
                require(expert >= 0 && expert < cache.bank_size(bank), "there is no such expert");
-               needs.push_back({expert, 0});
+               needs.push_back({expert, 1});
              }
-             cache.request(bank, needs, 0, false);
+             cache.request(bank, needs, is_use ? 1 : 0, false);
            })
       .def(
           "next",

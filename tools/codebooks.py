@@ -12,7 +12,7 @@ GRID_ZERO, IQ4_ZERO, FP4_ZERO = 64, 128, 16
 
 
 def table(element: str, name: str, values: Iterable[int]) -> str:
-    return f"inline constexpr {element} k{name}[] = {{{', '.join(map(str, values))}}};"
+    return f"HL_TABLE {element} k{name}[] = {{{', '.join(map(str, values))}}};"
 
 
 def grid_tables(name: str, *, signed: bool) -> list[str]:
@@ -29,7 +29,9 @@ def grid_tables(name: str, *, signed: bool) -> list[str]:
 
 
 def header() -> str:
-    lines = ["#pragma once", "#include <cstdint>", "namespace hybridload {"]
+    lines = ["#pragma once", "#include <cstdint>"]
+    lines += ["#ifndef HL_TABLE", "#define HL_TABLE inline constexpr", "#endif"]  # a GPU needs them in its own memory
+    lines.append("namespace hybridload {")
     for name in ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"):
         lines += grid_tables(name, signed=True)
     lines += grid_tables("IQ1_S", signed=False)

@@ -125,7 +125,7 @@ void ExpertCache::request(int bank, std::span<const Need> needs, int tokens, boo
   for (const Need& need : needs) {
     const int number = first_ + need.expert, slot = experts_[number].slot;
     const bool mapped = experts_[number].reads.empty();
-    hits_ += mapped || (slot >= 0 && !slots_[slot].ahead);
+    hits_ += tokens && (mapped || (slot >= 0 && !slots_[slot].ahead));
     mapped || slot >= 0 ? awaited_.push_back(number) : unstarted_.push_back(number);
   }
   for (Slot& slot : slots_) slot.held = slot.ahead = false;  // a request may have ended in an error

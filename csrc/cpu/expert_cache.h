@@ -50,6 +50,7 @@ class ExpertCache {
   int add_bank(const std::vector<std::vector<Extent>>& experts);
 
   // Starts to gather a bank's experts. With `run_ahead`, it then goes on to all of the next bank's.
+  // Without tokens, the request is not a use, and neither scores nor hits count it.
   void request(int bank, std::span<const Need> needs, int tokens, bool run_ahead);
   // Gives up the experts that it returned last, and returns those that have become ready since,
   // waiting for at least one. Empty once all have been returned.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from hybridload import system
 from hybridload.errors import OptionError, UnavailableError, require_extra
 from hybridload.options import LoadOptions
+from hybridload.sizes import parse_size
 
 if TYPE_CHECKING:
     from hybridload.backends.torch.gpu import Gpu
@@ -61,7 +62,8 @@ def place(options: LoadOptions) -> Placement:
     if options.backend == "torch":
         require_extra("torch", "backend='torch'", "torch")
     on_cpu = Placement("torch" if options.backend == "torch" else "native", insisted=insisted)
-    declined = options.device == "cpu" or options.backend == "native" or str(options.vram) == "0"
+    no_vram = options.vram is not None and not parse_size(options.vram, "vram")
+    declined = options.device == "cpu" or options.backend == "native" or no_vram
     if not insisted and (declined or not system.has_nvidia_driver()):
         if options.vram and not declined:
             log.warning("`vram` is not used, as there is no GPU.")

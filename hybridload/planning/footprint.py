@@ -78,14 +78,31 @@ def scratch_bytes(spec: Spec, threads: int) -> int:
     return 4 * CHUNK * floats + threads * (2**19 + 512 * spec.hidden) + 64 * spec.vocabulary
 
 
-def gpu_scratch_bytes(spec: Spec) -> int:
+def eager_scratch_bytes(spec: Spec) -> int:
     """Eager operations keep more temporaries than a program does. Large ones are cut to GPU_PIECE values."""
-    return 2 * scratch_bytes(spec, 0) + 8 * GPU_PIECE
+    return 2 * scratch_bytes(spec, 0) + 12 * GPU_PIECE
 
 
-def runtime_bytes(spec: Spec) -> int:
-    """Python with our libraries, and the tokenizer; from measurements on Linux."""
-    return 64 * 2**20 + 900 * spec.vocabulary
+def mask_bytes(context: int) -> int:
+    """In torch, a chunk's attention mask and the two halves that it is made of."""
+    return 3 * CHUNK * context
+
+
+def exchange_widths(spec: Spec) -> list[int]:
+    """The floats for each token that a layer of experts passes between GPU and host: inputs, results and slots."""
+    blocks = (layer.feed_forward for layer in spec.layers)
+    chosen = max((block.router.chosen for block in blocks if isinstance(block, Experts)), default=0)
+    return [spec.hidden + 2 * chosen, spec.hidden, chosen]
+
+
+def pinned_bytes(spec: Spec) -> int:
+    """torch rounds each pinned allocation up to a power of two."""
+    return STAGING_BUFFERS * STAGING_BYTES + (1 << (4 * CHUNK * sum(exchange_widths(spec))).bit_length())
+
+
+def runtime_bytes(spec: Spec, backend: str) -> int:
+    """Python with our libraries, the tokenizer, and perhaps torch; from measurements on Linux, without CUDA."""
+    return (64 + 256 * (backend == "torch")) * 2**20 + 900 * spec.vocabulary
 
 
 @dataclass(frozen=True)

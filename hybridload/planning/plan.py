@@ -58,7 +58,10 @@ class Plan:
                     f"{name:5}"
                     + "".join(f"{format_size(size) if size else '-':>11}" for size in (*astuple(tier), tier.total))
                 )
-        heading = f"{self.backend} back end on {self.device}, {self.threads} threads, context {self.context:,} ({self.kv_type})"
+        where = f"{self.device} ({self.gpu_layers} layers)" if self.gpu_layers else self.device
+        heading = (
+            f"{self.backend} back end on {where}, {self.threads} threads, context {self.context:,} ({self.kv_type})"
+        )
         return "\n".join([heading, *rows])
 
 
@@ -131,15 +134,25 @@ def refusal(
 
 
 def _ram_tiers(
-    spec: Spec, weights: Weights, request: Request, dense: int, state_at: Callable[[int], int], limit: int
+    spec: Spec, weights: Weights, request: Request, gpu_layers: int, limit: int
 ) -> tuple[int, int, Tier, Tier]:
     """Returns the context, the number of sequences, and the tiers of RAM and disk."""
-    budget = (
-        int(system.available_memory() * _FREE_SHARE) + footprint.runtime_bytes(spec)
-        if request.ram is None
-        else request.ram
-    )
-    scratch = footprint.scratch_bytes(spec, request.threads) + footprint.runtime_bytes(spec)
+    on_cpu, dense = replace(spec, layers=spec.layers[gpu_layers:]), weights.dense
+    eager_on_cpu = request.backend == "torch" and bool(on_cpu.layers)
+    if gpu_layers:  # the embedding is looked up on the host
+        dense = sum(weights.dense_by_layer[gpu_layers:]) + (weights.embedding or weights.head)
+
+    def state_at(context: int) -> int:
+        own = footprint.sequence_bytes(on_cpu, context, request.kv_type) + eager_on_cpu * footprint.mask_bytes(context)
+        return own + request.guest.state_at(context)
+
+    runtime = footprint.runtime_bytes(spec, request.backend)  # most of which is in memory already
+    budget = int(system.available_memory() * _FREE_SHARE) + runtime if request.ram is None else request.ram
+    scratch = footprint.scratch_bytes(spec, request.threads) + runtime
+    if gpu_layers:
+        scratch += footprint.pinned_bytes(spec)
+    if eager_on_cpu:
+        scratch += footprint.eager_scratch_bytes(spec)
     room = budget - dense - scratch - request.guest.fixed
     smallest_cache = min(weights.experts, FEWEST_SLOTS * slot_bytes(weights))
     least = request.context or min(limit, SHORTEST_CONTEXT)
@@ -173,11 +186,12 @@ def _gpu_tier(spec: Spec, weights: Weights, request: Request, budget: int, limit
 
     The head comes first, then layers in order, each with its state. Experts get what is left, as a cache.
     """
-    scratch = footprint.gpu_scratch_bytes(spec) + TRANSIT_SLOTS * slot_bytes(weights) * bool(weights.experts)
+    scratch = footprint.eager_scratch_bytes(spec) + TRANSIT_SLOTS * slot_bytes(weights) * bool(weights.experts)
     short = request.context or min(limit, SHORT_CONTEXT)
 
     def state_at(context: int, layers: int) -> int:
-        return footprint.sequence_bytes(replace(spec, layers=spec.layers[:layers]), context, request.kv_type)
+        on_gpu = replace(spec, layers=spec.layers[:layers])
+        return footprint.sequence_bytes(on_gpu, context, request.kv_type) + footprint.mask_bytes(context)
 
     def dense(layers: int) -> int:
         return weights.head + sum(weights.dense_by_layer[:layers])
@@ -195,18 +209,12 @@ def _gpu_tier(spec: Spec, weights: Weights, request: Request, budget: int, limit
 
 
 def make_plan(spec: Spec, weights: Weights, request: Request) -> Plan:
-    limit, layers, gpu, dense = longest_context(spec, request.context), 0, Tier(), weights.dense
+    limit, layers, gpu = longest_context(spec, request.context), 0, Tier()
     if request.free_vram is not None:
         budget = min(request.free_vram, int(request.free_vram * _FREE_SHARE) if request.vram is None else request.vram)
         limit, layers, gpu = _gpu_tier(spec, weights, request, budget, limit)
-        dense = sum(weights.dense_by_layer[layers:]) + (weights.embedding or weights.head)  # looked up on the host
         request = replace(request, most_sequences=1)
-    on_cpu = replace(spec, layers=spec.layers[layers:])
-
-    def state_at(context: int) -> int:
-        return footprint.sequence_bytes(on_cpu, context, request.kv_type) + request.guest.state_at(context)
-
-    context, sequences, ram, disk = _ram_tiers(spec, weights, request, dense, state_at, limit)
+    context, sequences, ram, disk = _ram_tiers(spec, weights, request, layers, limit)
     return Plan(
         request.backend,
         request.device,

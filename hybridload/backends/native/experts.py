@@ -73,12 +73,12 @@ class ExpertStore:
         settings = _native.Gating(_native.Activation[gating.activation], gating.alpha, gating.limit)
         program.mix_experts(x, list(zip(gate, up, down)), settings, choices, output, self._cache, bank)
 
-    def lend(self, names: Sequence[str], numbers: Sequence[int]) -> Iterator[tuple[int, list[Bytes]]]:
+    def lend(self, names: Sequence[str], numbers: Sequence[int], *, is_use: bool) -> Iterator[tuple[int, list[Bytes]]]:
         """Yields experts as they become ready, with their layouts' data, which lasts until the next is asked for."""
         if not numbers:
             return
         with self.reading():
-            self._cache.request(self.bank(names), numbers)
+            self._cache.request(self.bank(names), numbers, is_use)
             while ready := self._cache.next():
                 for number, starts in ready:
                     layouts = [self.layouts(name)[number] for name in names]

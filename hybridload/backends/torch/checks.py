@@ -27,9 +27,9 @@ def _agrees(staging: Staging, layout: Layout) -> bool:
         return True
     matrix = Matrices.upload(staging, [Layout(layout.tensor, rows)])
     x = torch.cos(torch.arange(expected.shape[1], dtype=torch.float32))[None]
-    for dtype in (torch.float32, torch.bfloat16):
-        values = gpu.to_host(matrix.dequantize(range(len(rows)), dtype))[0].float()
-        if not (values - expected).abs().max() <= 2 * torch.finfo(dtype).eps * expected.abs().max():
+    for dtype in (torch.float32, torch.float16):
+        values, limits = gpu.to_host(matrix.dequantize(range(len(rows)), dtype))[0].float(), torch.finfo(dtype)
+        if not (values - expected).abs().max() <= 4 * limits.eps * (expected.abs().max() + limits.tiny):
             return False
     error = gpu.to_host(matrix.multiply(gpu.from_host(x))) - (x.double() @ expected.double().T)
     return bool(error.abs().max() <= 1e-4 * expected.abs().sum(1).max())

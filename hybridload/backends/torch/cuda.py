@@ -36,8 +36,8 @@ class CudaGpu(Gpu):
     def __init__(self, index: int, kernels: ModuleType) -> None:
         super().__init__()
         self.name, self.device, self._kernels = f"cuda:{index}", torch.device("cuda", index), kernels
-        self._copies = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
-        self._captures = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+        self._copies = torch.cuda.Stream(self.device)
+        self._captures = torch.cuda.Stream(self.device)
 
     def free_memory(self) -> int:
         torch.cuda.empty_cache()
@@ -93,7 +93,7 @@ class CudaGpu(Gpu):
 
 
 def cuda_gpu(device: str, kernels: ModuleType) -> Gpu:
-    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+    if not torch.backends.cuda.is_built():
         command = "pip install --force-reinstall torch"
         raise UnavailableError(f"This torch was built without CUDA. For the GPU, run: {command}", device=device)
     try:
@@ -108,5 +108,5 @@ def cuda_gpu(device: str, kernels: ModuleType) -> Gpu:
         if capability:
             problem = f"has compute capability {capability[0]}.{capability[1]}. Use a GPU with 8.0 or more"
         else:
-            problem = f"does not exist: torch sees {count} GPUs. Check CUDA_VISIBLE_DEVICES"
+            problem = f"does not exist: torch sees {count} GPU(s). Check CUDA_VISIBLE_DEVICES"
     raise UnavailableError(f"The device {device!r} {problem}, or pass device='cpu'.", device=device)

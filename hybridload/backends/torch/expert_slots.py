@@ -11,9 +11,9 @@ from hybridload.backends.torch.gpu import Event, Gpu
 from hybridload.backends.torch.packing import Piece
 from hybridload.backends.torch.residency import Residency
 from hybridload.backends.torch.staging import Staging
-from hybridload.planning.footprint import CHUNK
+from hybridload.planning.footprint import CHUNK, exchange_widths
 from hybridload.planning.plan import TRANSIT_SLOTS
-from hybridload.schema.blocks import Experts, Spec
+from hybridload.schema.blocks import Spec
 
 
 def _allocate(gpu: Gpu, slots: int, size: int) -> Tensor:
@@ -43,9 +43,7 @@ class ExpertSlots:
 
         # What a layer exchanges with the host. Each is written only after the layer's one synchronisation, which
         # also shows that the previous layer's copies are done.
-        blocks = (layer.feed_forward for layer in spec.layers)
-        chosen = max(block.router.chosen for block in blocks if isinstance(block, Experts))
-        widths = [spec.hidden + 2 * chosen, spec.hidden, chosen]
+        widths = exchange_widths(spec)
         exchange = self.gpu.host_buffer(4 * CHUNK * sum(widths)).view(torch.float32)
         self.inputs, self.results, slot_numbers = exchange.split([CHUNK * width for width in widths])
         self.slot_numbers = slot_numbers.view(torch.int32)

@@ -42,6 +42,13 @@ class _Program(ProgramBuilder):
             result[chunk] = rows[:, output.offset : output.offset + result.shape[1]]
         return torch.from_numpy(result)
 
+    def run_one(self, slot: Slot, values: Floats, output: Slot) -> Floats:
+        """`run` for one token, with the result left where it was computed."""
+        row = np.empty((1, self.row_width), np.float32)
+        row[0, slot.offset : slot.offset + values.size] = values.ravel()
+        self.program.run(self._machine, row, _NO_RESULT, None, 0, [])
+        return row[:, output.offset : output.offset + output.width]
+
 
 class Embedding:
     """It is always looked up on the host."""
@@ -69,7 +76,17 @@ class HostLinear(Linear):
         (self._output,) = self._program.products(self._input, [view], [bias])
 
     def forward(self, x: Tensor) -> Tensor:
+        if len(x) == 1:
+            return torch.from_numpy(self._program.run_one(self._input, x.detach().numpy(), self._output))
         return self._program.run({self._input: x.detach().numpy()}, self._output)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Decoding is hundreds of small products a token, which cost no more than going through autograd would."""
+        rows, columns = self.shape
+        if x.requires_grad or x.dtype is not torch.float32 or not x.is_cpu or not x.numel() == x.shape[-1] == columns:
+            return super().__call__(x)
+        result = self._program.run_one(self._input, x.numpy(), self._output)
+        return torch.from_numpy(result.reshape(*x.shape[:-1], rows))
 
     def unpacked(self, rows: range) -> Tensor:
         return torch.from_numpy(self._view.take(rows).values())

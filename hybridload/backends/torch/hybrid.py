@@ -50,9 +50,9 @@ class HybridBank(Bank):
         rows = [self.parts.vector(f"{name}.bias", number) for number in range(self.count)]
         return self.place.from_host(torch.from_numpy(np.stack(rows)))
 
-    def send(self, numbers: Sequence[int], *, keep: bool = True) -> Iterator[tuple[int, int]]:
+    def send(self, numbers: Sequence[int], *, is_use: bool = False, keep: bool = True) -> Iterator[tuple[int, int]]:
         """Copies experts to the GPU, where the hot ones stay. Yields each one's number and slot."""
-        for number, lent in self._store.lend(self.names, numbers):
+        for number, lent in self._store.lend(self.names, numbers, is_use=is_use):
             pieces: list[Piece] = [
                 (start + offset, rows)
                 for packing, start, data in zip(self._packings, self._offsets, lent)
@@ -173,7 +173,7 @@ class _Work:
 
         for number in kept.tolist():
             run(number, int(self._kept_in[number]))
-        for number, slot in bank.send(self._slots.residency.hottest(bank.layer, sent)):
+        for number, slot in bank.send(self._slots.residency.hottest(bank.layer, sent), is_use=True):
             run(number, slot)
         return mixed
 

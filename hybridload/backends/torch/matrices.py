@@ -16,8 +16,14 @@ from hybridload.planning.layout import Layout, runnable_layout
 from hybridload.views import View, as_array
 
 FEW_TOKENS = 8  # up to this many, each token reads the packed weights; more share one dequantized copy
-_UNPACKED = torch.bfloat16  # it runs on tensor cores, and unlike F16 it has room for any activation
+_HALF_PEAK = 16  # leaves F16 room for sums 4,096 times larger, and full precision for inputs 2^18 times smaller
 _TYPE_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+
+
+def _as_halves(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows in F16, for the tensor cores, and their scales. Unscaled they might overflow; BF16 rounds coarsely."""
+    scales = x.abs().amax(-1, keepdim=True).clamp_(min=1e-30).div_(_HALF_PEAK)
+    return (x / scales).half(), scales
 
 
 @dataclass(frozen=True)
@@ -65,10 +71,10 @@ class Matrices:
         """The product with a single matrix, by the method that suits the number of tokens."""
         if len(x) <= FEW_TOKENS:
             return self.multiply(x)
-        output, x = self.gpu.empty(len(x), self.form.rows), x.to(_UNPACKED)
+        output, (x, scales) = self.gpu.empty(len(x), self.form.rows), _as_halves(x)
         for rows in slabs(self.form.rows, self.form.columns):
-            output[:, rows.start : rows.stop] = x @ self.dequantize(rows, _UNPACKED)[0].T
-        return output
+            output[:, rows.start : rows.stop] = x @ self.dequantize(rows, torch.float16)[0].T
+        return output.mul_(scales)
 
 
 class GpuLinear(Linear):
@@ -98,5 +104,6 @@ class GpuStack(Stack):
         (tokens, heads, _), rows = x.shape, self._matrices.form.rows
         if tokens <= FEW_TOKENS:
             return self._matrices.multiply(x.flatten(0, 1), self._slots[: tokens * heads]).view(tokens, heads, rows)
-        products = x.to(_UNPACKED).transpose(0, 1) @ self._matrices.dequantize(range(rows), _UNPACKED).mT
-        return products.transpose(0, 1).to(torch.float32, memory_format=torch.contiguous_format)
+        x, scales = _as_halves(x)
+        products = x.transpose(0, 1) @ self._matrices.dequantize(range(rows), torch.float16).mT
+        return products.transpose(0, 1).to(torch.float32, memory_format=torch.contiguous_format).mul_(scales)

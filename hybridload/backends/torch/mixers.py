@@ -86,7 +86,7 @@ def _convolve(x: Tensor, history: Tensor, taps: Tensor) -> Tensor:
 
 
 def _delta_rule(queries: Tensor, keys: Tensor, values: Tensor, rates: Tensor, logs: Tensor, state: Tensor) -> Tensor:
-    """All are [heads, tokens, ...]; `logs` are the decays' logarithms, and the state is [heads, key width, value width].
+    """All are [heads, tokens, ...]; `logs` are the decays' logarithms. The state is [heads, key width, value width].
 
     Each token's change to the state depends linearly on the earlier ones', so they solve a triangular system.
     """

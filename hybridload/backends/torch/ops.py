@@ -17,6 +17,7 @@ from hybridload.backends.torch.leaves import Leaves, layer_of
 from hybridload.backends.torch.products import gated
 from hybridload.backends.torch.replay import OnHost
 from hybridload.formats.stored import Floats
+from hybridload.planning.footprint import GPU_PIECE
 from hybridload.schema.blocks import DeltaNet, Gating, Router
 
 
@@ -218,4 +219,9 @@ class TorchOps:
         return Value(x.tensor[len(x.tensor) - self.wanted :], x.place)
 
     def result(self, x: Value, name: str) -> None:
-        (self.logits,) = self.linear(x, name)
+        head = self.leaves.linear(name)
+        pieces = x.at(head.place).flatten(1).split(max(1, GPU_PIECE // head.shape[0]))
+        if len(pieces) == 1:
+            self.logits = Value(head.forward(pieces[0]), head.place)
+        else:  # a whole chunk's logits would outweigh all other scratch space
+            self.logits = Value(torch.cat([head.place.to_host(head.forward(piece)) for piece in pieces]), HOST)
