@@ -1,6 +1,7 @@
 """`python -m hybridload.local_chat`: a chat with ktransformers' flags and input conventions."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import click
 import hybridload
 from hybridload import system
 from hybridload.cli import debug_flag, reading, replies
+from hybridload.cli.flags import Command
 from hybridload.cli.terminal import complain, reporting_errors, tell
 from hybridload.errors import ContextError, FormatError, OptionError, SourceNotFoundError
 
@@ -25,7 +27,7 @@ _WITHOUT_EFFECT = {
 }
 
 
-def _switch(name: str, **settings: Any) -> Any:
+def _switch(name: str, **settings: Any) -> Callable[[Command], Command]:
     """Given alone, or with true or false."""
     return click.option(name, type=bool, is_flag=False, flag_value=True, metavar="[true|false]", **settings)
 

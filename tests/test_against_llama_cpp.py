@@ -58,7 +58,8 @@ from conversion.phi import Phi3MiniModel
 TextModel.get_vocab_base_pre = lambda *_: "smollm"  # it knows tokenizers by their hashes, and not the tiny one
 TextModel._set_vocab_sentencepiece = TextModel._set_vocab_glm = Phi3MiniModel.set_vocab = TextModel._set_vocab_gpt2
 for folder, path in jobs:
-    sys.argv = ["convert", folder, "--outfile", path, "--outtype", "f32"] + ["--no-mtp"] * ("qwen3_5" in path or "next" in path)
+    sys.argv = ["convert", folder, "--outfile", path, "--outtype", "f32"]
+    sys.argv += ["--no-mtp"] * path.endswith(("qwen3_next.gguf", "qwen3_5.gguf", "qwen3_5_moe.gguf"))
     runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
 """
 

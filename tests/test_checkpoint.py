@@ -110,7 +110,8 @@ def test_the_core_runs_without_importing_torch_or_the_terminal_libraries(tiny, t
     (tmp_path / "flash_attn.py").write_text("raise RuntimeError('a broken neighbour')")
     program = (
         "import sys, hybridload\n"
-        "for path in sys.argv[1:]: hybridload.load(path, device='cpu').chat([{'role': 'user', 'content': 'Hi'}], max_new_tokens=2)\n"
+        "for path in sys.argv[1:]:\n"
+        "    hybridload.load(path, device='cpu').chat([{'role': 'user', 'content': 'Hi'}], max_new_tokens=2)\n"
         "print(sorted({'torch', 'transformers', 'gguf', 'rich', 'click', 'huggingface_hub'} & sys.modules.keys()))"
     )
     command = [sys.executable, "-c", program, tiny().folder, tiny().gguf]

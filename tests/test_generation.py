@@ -170,5 +170,5 @@ def test_logits_that_are_not_finite_stop_generation_with_a_hint(tiny, tmp_path):
         contents.put("blk.0.ffn_up.weight", contents.values("blk.0.ffn_up.weight"), "Q8_0")
         contents.tensors["blk.0.ffn_up.weight"][0][3, :2] = 0xFF
     for temperature in (0, 1):
-        with pytest.raises(HybridLoadError, match="not finite.*inspect --deep"):
+        with pytest.raises(HybridLoadError, match=r"not finite.*inspect --deep"):
             hybridload.load(tmp_path / "damaged.gguf").generate(PROMPT, temperature=temperature)

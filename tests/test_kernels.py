@@ -185,5 +185,5 @@ def test_attention_agrees_with_numpy_across_chunks(kernels, width, type, bound, 
 def test_a_matrix_cannot_reach_past_its_bytes(kernels):
     data = np.zeros(10 * 34, np.uint8)
     for columns, first, step, rows in [(32, 0, 1, 11), (32, 9, 1, 2), (32, 0, 2, 6), (32, -1, 1, 1), (33, 0, 1, 1)]:
-        with pytest.raises(ValueError, match="."):
+        with pytest.raises(ValueError):
             kernels.matrix("Q8_0", data, columns, first, step, rows)

@@ -132,7 +132,7 @@ def test_gpt_oss_mxfp4_safetensors_stay_packed(tiny, tmp_path):
 
 
 def as_fp8(model, root, block, only=""):
-    """Writes root/fp8, and root/plain with the values that it stands for. `block` is the rows and columns of a scale."""
+    """Writes root/fp8, and the same values to root/plain. `block` is the rows and columns of a scale."""
     with (
         edited_safetensors(model.copy(root / "fp8")) as packed,
         edited_safetensors(model.copy(root / "plain")) as plain,

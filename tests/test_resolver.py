@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -135,7 +136,7 @@ def test_a_file_cut_into_plain_pieces_gets_the_command_that_joins_them(tiny, tmp
     (tmp_path / "m.gguf.part1of2").write_bytes(data[:50_000])
     (tmp_path / "m.gguf.part2of2").write_bytes(data[50_000:])
     for path in (tmp_path, tmp_path / "m.gguf.part2of2"):
-        with pytest.raises(HybridLoadError, match='cat "m.gguf.part1of2" "m.gguf.part2of2" > "m.gguf"'):
+        with pytest.raises(HybridLoadError, match=re.escape('cat "m.gguf.part1of2" "m.gguf.part2of2" > "m.gguf"')):
             hybridload.open(path)
 
 

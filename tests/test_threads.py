@@ -90,6 +90,7 @@ def test_idle_threads_sleep_and_end_with_their_model(tiny):
     folder, others = tiny().folder, tasks()
     with hybridload.load(folder, threads=4) as model:
         model.logits(TOKEN_IDS)
-        assert len(workers := tasks() - others) == 3
+        workers = tasks() - others
+        assert len(workers) == 3
         assert eventually(asleep)
     assert eventually(lambda: not workers & tasks())

@@ -18,6 +18,7 @@ from hybridload.schema.table import Table
 from hybridload.schema.tensors import EMBEDDING, HEAD, table_size
 
 Items = list[tuple[str, int]]  # parts' names, with the number of an item
+Chooser = Callable[[Table, Supply], Items]  # given the table, and what a source supplies
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Addition:
 
     source: Source
     option: str  # how it was asked for
-    choose: Callable[[Table, Supply], Items]  # given the table, and what the source supplies
+    choose: Chooser
 
 
 def routed_experts(table: Table, _: Supply) -> Items:
@@ -37,7 +38,7 @@ def everything_held(_: Table, supply: Supply) -> Items:
     return [(part, item) for part, holdings in supply.items() for item, holding in enumerate(holdings) if holding]
 
 
-def named_like(pattern: str) -> Callable[[Table, Supply], Items]:
+def named_like(pattern: str) -> Chooser:
     """Items that have a name, in either convention, that a glob matches."""
     matches = re.compile(fnmatch.translate(pattern)).match
 
@@ -176,7 +177,7 @@ def _implausible(identity: Identity, sources: Sequence[Source]) -> str | None:
     stored_bytes = sum(each.file.size for source in sources for each in source.headers)
     if table_size(identity.spec) <= max(stored_bytes // 16, 2**22):
         return None
-    return f"{identity.origin} describes a far larger model than {sources[0].label} can hold. Check that they belong together."
+    return f"{identity.origin} describes a far larger model than {sources[0].label} can hold. Use its own config."
 
 
 def assemble(

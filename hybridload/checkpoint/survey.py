@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hybridload.checkpoint import identity
-from hybridload.checkpoint.assembly import Addition, Assembly, assemble, named_like, routed_experts
+from hybridload.checkpoint.assembly import Addition, Assembly, Chooser, assemble, named_like, routed_experts
 from hybridload.checkpoint.choice import choose
 from hybridload.checkpoint.source import Source, read_source
 from hybridload.errors import OptionError, SourceNotFoundError
@@ -75,7 +75,8 @@ def survey(path: PathLike, options: SourceOptions, *, to_run: bool = False, prec
     vetted = to_run and options.config is None and not options.overrides
     location = locate(path, options.select, options.revision, identity.vet if vetted else None)
     config = None if options.config is None else text_source(options.config)
-    wishes = [] if options.experts is None else [(options.experts, "`experts`", routed_experts)]
+    wishes: list[tuple[PathLike, str, Chooser]] = []
+    wishes += [] if options.experts is None else [(options.experts, "`experts`", routed_experts)]
     wishes += [(source, f"The overlay {glob!r}", named_like(glob)) for glob, source in (options.overlay or {}).items()]
     further = {source: _further_source(source) for source in {wish[0] for wish in wishes}}
     asked = []

@@ -66,7 +66,10 @@ def completeness(identity: Identity, table: Table, supply: Supply, source: Sourc
     if absent:
         only_experts = all("exps." in name or ".experts." in name for name in absent)
         remedy = "Pass `experts` with a source that has them." if only_experts else "Download the whole model again."
-        yield f"{source.label} lacks {len(absent):,} of the tensors that {identity.origin} calls for: {folded(absent)}. {remedy}"
+        yield (
+            f"{source.label} lacks {len(absent):,} of the tensors that {identity.origin} calls for: "
+            f"{folded(absent)}. {remedy}"
+        )
     if surplus:
         yield (
             f"{source.label} has {len(surplus):,} tensors with no place in the {identity.family.name} model that "
@@ -85,8 +88,8 @@ def shapes(identity: Identity, holdings: Iterable[Holding]) -> Iterator[str]:
             unscaled[source].append(tensor.name)
     for (source, found, expected), names in wrong.items():
         yield (
-            f"{source.label} has {folded(names, 3)} as {list(found)}, but {identity.origin} calls for {list(expected)}. "
-            "Check that these files belong to the same model."
+            f"{source.label} has {folded(names, 3)} as {list(found)}, but {identity.origin} calls for "
+            f"{list(expected)}. Check that these files belong to the same model."
         )
     for source, names in unscaled.items():
         yield f"{source.label} lacks the FP8 scales of {folded(names, 3)}. Download the whole model again."
@@ -108,7 +111,8 @@ def unrunnable_types(holdings: Iterable[Holding]) -> Iterator[str]:
 def disagreement(main: Identity, other: Identity) -> str | None:
     """Why two sources cannot be parts of one model. Sizes beyond these show in their tensors."""
     if other.unknown and "model_type" in other.values:
-        return f"{other.origin} is a {other.values['model_type']!r:.60} model, unlike {main.origin}. Use two copies of one model."
+        kind = other.values["model_type"]
+        return f"{other.origin} is a {kind!r:.60} model, unlike {main.origin}. Use two copies of one model."
     if not (main.family and main.spec and other.family and other.spec):
         return None
     facts = {

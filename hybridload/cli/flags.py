@@ -31,7 +31,7 @@ def _json_or_text(text: str) -> Any:
 
 def fields(context: click.Context, flag: click.Parameter, given: tuple[str, ...]) -> dict[str, Any] | None:
     """Reads any number of NAME=VALUE pairs and JSON objects into one dict."""
-    merged = {}
+    merged: dict[str, Any] = {}
     for each in given:
         if each.lstrip().startswith("{"):
             merged |= _json_or_text(each)

@@ -48,7 +48,8 @@ def _source(source: Record) -> str:
 def _types(report: Report) -> Iterator[str]:
     total = sum(each["bytes"] for each in report.types.values()) or 1
     for name, each in report.types.items():
-        yield f"{name:<8} {each['bytes'] / total:>6.1%} {format_size(each['bytes']):>11}  in {each['tensors']:,} tensors"
+        size = each["bytes"]
+        yield f"{name:<8} {size / total:>6.1%} {format_size(size):>11}  in {each['tensors']:,} tensors"
 
 
 def _tensors(tensors: list[Record]) -> Iterator[str]:

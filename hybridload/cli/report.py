@@ -100,7 +100,7 @@ def make_report(path: str, options: LoadOptions, *, deep: bool) -> Report:
         assembly = survey(path, options)
     except HybridLoadError as error:
         return Report(path, problems=[str(error)])
-    tensors = [
+    tensors: list[Record] = [
         {"name": each.name, "type": each.type.name, "shape": each.shape, "bytes": _bytes(each)}
         | {"file": str(each.storage.path), **names}
         for each, names in _used_tensors(assembly)
