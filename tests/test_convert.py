@@ -322,3 +322,22 @@ def test_quantizing_while_loading_respects_the_budget(wide):
         hybridload.load(wide.folder, quant="Q8_0", ram="1M")
     with pytest.raises(hybridload.HybridLoadError, match="importance matrix"):
         hybridload.load(wide.folder, quant="IQ1_S")
+
+
+def test_mxfp4_experts_are_repacked_without_loss(tiny, tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    packed, plain = (tiny("gpt_oss").copy(tmp_path / name) for name in ("packed", "plain"))
+    with edited_safetensors(packed) as weights, edited_safetensors(plain) as floats:
+        for name in [name for name in weights if name.endswith("_proj")]:
+            experts, columns, rows = weights.pop(name).shape
+            blocks = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(120, 124, blocks.shape[:-1], dtype=torch.uint8)
+            weights |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            floats[name] = convert_moe_packed_tensors(blocks, scales)
+    edit_json(packed / "config.json", quantization_config={"quant_method": "mxfp4"})
+    path = convert(packed, tmp_path / "out.gguf")
+    assert gguf_types(path)[UP_EXPERTS] == "MXFP4"
+    for number, source in enumerate((packed, path)):
+        restored = saved_tensors(convert(source, tmp_path / str(number)))
+        assert all(torch.equal(restored[name], tensor) for name, tensor in saved_tensors(plain).items())

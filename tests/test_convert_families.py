@@ -32,7 +32,7 @@ def test_the_way_back_restores_the_tensors_and_loads_in_transformers(tiny, famil
     original, restored = saved_tensors(model.folder), saved_tensors(folder)
     assert restored.keys() == original.keys()
     for name, tensor in original.items():
-        if family in ADDS_ONE_TO_NORMS and ("norm" in name or name.endswith("A_log")):
+        if family in ADDS_ONE_TO_NORMS and "norm" in name:
             torch.testing.assert_close(restored[name].float(), tensor.float(), rtol=0, atol=2e-7)
         else:
             assert restored[name].dtype == tensor.dtype, name

@@ -47,6 +47,8 @@ def _differences(path: str, first: Any, second: Any) -> Iterator[str]:
 def spec_differences(first: Spec, second: Spec) -> list[str]:
     """In the mathematics, not in spelling. Ties and padding show in the tensors. Each kind is named once."""
     second = replace(second, tied=first.tied, vocabulary=first.vocabulary)
+    if first.eagle and second.eagle and not (first.eagle.tapped and second.eagle.tapped):  # the usual layers, implied
+        second = replace(second, eagle=replace(second.eagle, tapped=first.eagle.tapped))
     by_kind: dict[str, str] = {}
     for line in _differences("", first, second):
         by_kind.setdefault(re.sub(r"\[\d+\]|:.*", "", line), line)
@@ -131,7 +133,7 @@ def _measure(first: View, second: View, offset: float, allowed: float) -> tuple[
     larger = np.maximum(*own)
     # Rows far smaller than the rest may be rounded away altogether.
     stray = apart > min(_ROW_LEEWAY * allowed, 0.9) ** 2 * np.maximum(larger, larger.mean() / 4)
-    return math.sqrt(apart.sum() / max(*(each.sum() for each in own), 1e-60)), int(stray.sum())
+    return math.sqrt(apart.sum() / max(float(np.sum(own, axis=1).max()), 1e-60)), int(stray.sum())
 
 
 def tensor_difference(

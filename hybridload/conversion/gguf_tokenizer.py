@@ -2,10 +2,13 @@
 
 import json
 import random
+import tempfile
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from tokenizers import models
 
 from hybridload.errors import OptionError, UnsupportedError, listed
 from hybridload.text.loading import END_IDS_KEY, NAMED_TOKEN_KEYS, SAMPLING_KEYS, TEMPLATE_KEY, sentencepiece_vocabulary
@@ -68,25 +71,34 @@ def _tokens(tokenizer: Tokenizer, rows: int, sentencepiece: bool) -> tuple[list[
     return tokens, kinds
 
 
-def _scores(tokenizer: Tokenizer, tokens: list[str], merges: list[list[str]]) -> list[float]:
+def _merges(model: models.BPE) -> list[str]:
+    """As "left right". A file is the leanest way to get them: the JSON of a large vocabulary takes 100 MiB."""
+    with tempfile.TemporaryDirectory() as folder:
+        _, path = model.save(folder)
+        return Path(path).read_bytes().decode().split("\n")[1:-1]  # after the version's line
+
+
+def _scores(tokenizer: Tokenizer, tokens: list[str]) -> list[float]:
     """The original's, or else scores that merge in the same order."""
     if (path := Path(tokenizer._settings.origin, "tokenizer.model")).exists():
         original = sentencepiece_vocabulary(path)
         by_token = dict(zip(original.tokens, original.scores))
-    else:
-        by_token = {left + right: -float(rank) for rank, (left, right) in reversed(list(enumerate(merges)))}
+    else:  # these tokens may hold line ends, which `_merges` cannot tell from its own
+        merges = json.loads(tokenizer._pipeline.to_str())["model"]["merges"]
+        by_token = {"".join(merges[rank]): -float(rank) for rank in reversed(range(len(merges)))}
     return [by_token.get(token, -1e9) for token in tokens]
 
 
 def _vocabulary_keys(tokenizer: Tokenizer, rows: int, pre_tokenizer: str | None) -> dict[str, Any]:
-    document = json.loads(tokenizer._pipeline.to_str())
-    model, sentencepiece = document["model"], not tokenizer._is_byte_level
-    if model["type"] != "BPE" or (sentencepiece and not model.get("byte_fallback")):
+    model, sentencepiece = tokenizer._pipeline.model, not tokenizer._is_byte_level
+    if not isinstance(model, models.BPE) or (sentencepiece and not model.byte_fallback):
+        origin = tokenizer._settings.origin
         raise UnsupportedError(
-            f"The tokenizer of {tokenizer._settings.origin} is neither byte-level nor SentencePiece BPE."
+            f"The tokenizer of {origin} is neither byte-level nor SentencePiece BPE, so it cannot go into a GGUF. "
+            "Keep the model as safetensors; `quant` quantizes those while loading.",
+            path=origin,
         )
     tokens, kinds = _tokens(tokenizer, rows, sentencepiece)
-    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     if sentencepiece:
         if pre_tokenizer:
             raise OptionError(
@@ -96,15 +108,15 @@ def _vocabulary_keys(tokenizer: Tokenizer, rows: int, pre_tokenizer: str | None)
         keys = {
             "model": "llama",
             "pre": "default",
-            "scores": _scores(tokenizer, tokens, merges),
+            "scores": _scores(tokenizer, tokens),
             "add_space_prefix": prefixed,
         }
     else:
         normalizer = tokenizer._pipeline.normalizer
         keys = {
             "model": "gpt2",
-            "pre": pre_tokenizer or split_rule_of(tokenizer, bool(model.get("ignore_merges"))),
-            "merges": [" ".join(merge) for merge in merges],
+            "pre": pre_tokenizer or split_rule_of(tokenizer, model.ignore_merges),
+            "merges": _merges(model),
             "normalizer.nfc": normalizer is not None and normalizer.normalize_str("e\u0301") == "é",
         }
     return keys | {"tokens": tokens, "token_type": kinds}

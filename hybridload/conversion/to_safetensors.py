@@ -51,7 +51,9 @@ def _float_type(checkpoint: Checkpoint, options: ConvertOptions) -> TensorType:
 def _holds_exactly(target: TensorType, weight: Weight) -> bool:
     values = weight.numpy().reshape(1, -1)
     stored = StoredTensor("", LoadedBytes(quantize(values, target), Path()), 0, values.shape, target)
-    return bool(np.array_equal(stored.values(), values))
+    # What is computed back, as A_log is from its exponential, is off by the last bits of a float32.
+    slack = 2**-21 if weight._view_of(0).functions else 0
+    return bool(np.allclose(stored.values(), values, rtol=slack, atol=slack))
 
 
 def _float_output(name: str, entry: Entry, weight: Weight, usual: TensorType, options: ConvertOptions) -> Output:
