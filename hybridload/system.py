@@ -83,7 +83,8 @@ def _container_headroom() -> Iterator[int]:
         if limit.isdigit():
             used = int(_read(group / "memory.current") or _read(group / "memory.usage_in_bytes") or 0)
             statistics = _read(group / "memory.stat")
-            reclaimable = sum(_field(statistics, name) or 0 for name in ("active_file", "inactive_file"))
+            kinds = ("active_file", "inactive_file")  # version 1 counts the groups below only in its totals
+            reclaimable = sum(_field(statistics, f"total_{kind}") or _field(statistics, kind) or 0 for kind in kinds)
             yield max(0, int(limit) - used + reclaimable)
 
 

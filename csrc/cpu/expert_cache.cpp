@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <cmath>
 #include <system_error>
+#include <utility>
 
 namespace hybridload {
 namespace {
@@ -23,6 +24,10 @@ constexpr double kHalfLife = 32;
 // However long a prompt is, each chunk counts as this many tokens at most, so it informs the
 // scores without drowning what decoding has learned.
 constexpr int kMostTokensCounted = 16;
+
+// A prompt needs most experts, so reading them all at once would evict even the hottest. It may
+// take 1 / this of the slots from hotter experts, and as many again to read ahead.
+constexpr int kTransitShare = 8;
 
 int64_t page_below(int64_t offset) { return offset / kPage * kPage; }
 int64_t page_above(int64_t offset) { return page_below(offset + kPage - 1); }
@@ -116,6 +121,8 @@ void ExpertCache::remember(int bank, std::span<const Need> needs, int tokens) {
 
 void ExpertCache::request(int bank, std::span<const Need> needs, int tokens, bool run_ahead) {
   first_ = bank_starts_[bank];
+  const int slots = static_cast<int>(slots_.size());
+  most_in_transit_ = tokens > kMostTokensCounted ? std::max(2, slots / kTransitShare) : slots;
   unstarted_.clear();
   upcoming_.clear();
   awaited_.clear();
@@ -128,15 +135,17 @@ void ExpertCache::request(int bank, std::span<const Need> needs, int tokens, boo
     hits_ += tokens && (mapped || (slot >= 0 && !slots_[slot].ahead));
     mapped || slot >= 0 ? awaited_.push_back(number) : unstarted_.push_back(number);
   }
-  for (Slot& slot : slots_) slot.held = slot.ahead = false;  // a request may have ended in an error
+  for (Slot& slot : slots_) {  // a request may have ended in an error
+    slot.held = slot.ahead = slot.in_transit = false;
+  }
+  in_transit_ = 0;
   for (const int number : awaited_) {
     if (experts_[number].slot >= 0) slots_[experts_[number].slot].held = true;
   }
   if (!run_ahead || bank + 2 >= std::ssize(bank_starts_)) return;
-  // Reading ahead takes the place of the coldest experts, so it may have a quarter of the slots.
   for (int number = bank_starts_[bank + 1]; number < bank_starts_[bank + 2]; ++number) {
     const Expert& expert = experts_[number];
-    if (!expert.reads.empty() && expert.slot < 0 && 4 * (upcoming_.size() + 1) <= slots_.size()) {
+    if (!expert.reads.empty() && expert.slot < 0 && std::ssize(upcoming_) < slots / kTransitShare) {
       upcoming_.push_back(number);
     }
   }
@@ -157,13 +166,20 @@ int ExpertCache::cheapest_slot() const {
   return cheapest;
 }
 
-bool ExpertCache::start_reading(int number) {
+bool ExpertCache::start_reading(int number, bool ahead) {
   const int index = cheapest_slot();
   if (index < 0) return false;
   Slot& slot = slots_[index];
   Expert& expert = experts_[number];
-  if (slot.expert >= 0) experts_[slot.expert].slot = -1;
+  if (slot.expert >= 0) {
+    Expert& evicted = experts_[slot.expert];
+    if (!ahead && in_transit_ >= most_in_transit_ && evicted.score > expert.score) return false;
+    evicted.slot = -1;
+  }
   slot = {.expert = number, .unread = static_cast<int>(expert.reads.size()), .error = {}};
+  slot.ahead = ahead;
+  slot.held = slot.in_transit = !ahead;
+  in_transit_ += !ahead;
   expert.slot = index;
   ++reads_;
   for (const Read& read : expert.reads) {
@@ -175,12 +191,11 @@ bool ExpertCache::start_reading(int number) {
 }
 
 void ExpertCache::fill_pipeline() {
-  for (; !unstarted_.empty() && start_reading(unstarted_.front()); unstarted_.pop_front()) {
-    slots_[experts_[unstarted_.front()].slot].held = true;
+  while (!unstarted_.empty() && start_reading(unstarted_.front(), false)) {
     awaited_.push_back(unstarted_.front());
+    unstarted_.pop_front();
   }
-  while (unstarted_.empty() && !upcoming_.empty() && start_reading(upcoming_.front())) {
-    slots_[experts_[upcoming_.front()].slot].ahead = true;
+  while (unstarted_.empty() && !upcoming_.empty() && start_reading(upcoming_.front(), true)) {
     upcoming_.pop_front();
   }
 }
@@ -211,7 +226,10 @@ void ExpertCache::collect_ready() {
 std::span<const ExpertCache::Ready> ExpertCache::next() {
   std::unique_lock lock(mutex_);
   for (const Ready& done : ready_) {
-    if (const int slot = experts_[first_ + done.expert].slot; slot >= 0) slots_[slot].held = false;
+    if (const int index = experts_[first_ + done.expert].slot; index >= 0) {
+      slots_[index].held = false;
+      in_transit_ -= std::exchange(slots_[index].in_transit, false);
+    }
   }
   ready_.clear();
   while (true) {

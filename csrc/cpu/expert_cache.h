@@ -79,9 +79,10 @@ class ExpertCache {
   };
   struct Slot {
     int expert = -1;
-    bool held = false;   // by the request in progress
-    bool ahead = false;  // for the request after it
-    int unread = 0;      // this and `error` are guarded by the mutex
+    bool held = false;        // by the request in progress
+    bool in_transit = false;  // held, and read for it
+    bool ahead = false;       // for the request after it
+    int unread = 0;           // this and `error` are guarded by the mutex
     std::string error;
   };
   struct Job {
@@ -92,7 +93,7 @@ class ExpertCache {
   uint8_t* memory_of(int slot) const { return memory_ + slot * slot_bytes_; }
   void remember(int bank, std::span<const Need> needs, int tokens);
   int cheapest_slot() const;
-  bool start_reading(int expert);
+  bool start_reading(int expert, bool ahead);
   void fill_pipeline();
   void collect_ready();
   void serve();
@@ -107,7 +108,7 @@ class ExpertCache {
   std::atomic<int64_t> hits_{0}, reads_{0}, bytes_read_{0};
 
   // The request in progress. Experts are numbered across all banks.
-  int first_ = 0;
+  int first_ = 0, in_transit_ = 0, most_in_transit_ = 0;
   std::deque<int> unstarted_, upcoming_;
   std::vector<int> awaited_;
   std::vector<Ready> ready_;

@@ -12,7 +12,7 @@ from hybridload.schema.tensors import EMBEDDING
 CHUNK = 512  # tokens in one pass; at this many, unpacking weights is a small part of multiplying them
 SEGMENT = 256  # positions that the attention kernel takes together
 GROUP = 32  # values that a cached row is padded to
-GPU_PIECE = 2**23  # values in one dequantized slab of a matrix, or in one block of attention scores
+GPU_PIECE = 2**22  # values in one dequantized slab of a matrix, or in one block of attention scores
 STAGING_BUFFERS, STAGING_BYTES = 4, 2**23  # pinned memory that weights pass through on their way to the GPU
 SAVED_STATES = 3  # copies kept of the state that cannot be rolled back
 KV_TYPES = ("F16", "Q8_0")

@@ -11,12 +11,13 @@ from hybridload.planning.footprint import Weights
 from hybridload.schema.blocks import Spec
 from hybridload.sizes import format_size
 
-SHORT_CONTEXT = 4096  # an automatic context gives way to weights down to this, and further only to fit at all
+SHORT_CONTEXT = 4096  # an automatic context gives way to weights down to this, and further only if memory is very short
 SHORTEST_CONTEXT = 256
 FEWEST_SLOTS = 2  # one expert being read while another is computed
 TRANSIT_SLOTS = 2  # on the GPU, for experts that pass through without being cached
 SLOT_PADDING = 7 * 4096  # direct reads of an expert's three matrices start and end on page boundaries
-_CONTEXT_SHARE = 8  # beside an expert cache, an automatic context takes at most 1 / this of the free memory
+# Beside an expert cache, an automatic context takes an eighth of the room, or up to a third to reach SHORT_CONTEXT.
+_CONTEXT_SHARE, _MOST_CONTEXT_SHARE = 8, 3
 _FREE_SHARE = 0.92  # of the memory that is free; the rest keeps the system from evicting our dense weights
 
 
@@ -164,12 +165,13 @@ def _ram_tiers(
     if not weights.experts or state_at(short) <= room - weights.experts:
         for_state = room - weights.experts
     else:
-        for_state = min(room - smallest_cache, max(state_at(short), 0 if request.context else room // _CONTEXT_SHARE))
+        automatic = min(room // _MOST_CONTEXT_SHARE, max(state_at(short), room // _CONTEXT_SHARE))
+        for_state = min(room - smallest_cache, state_at(short) if request.context else automatic)
     context = request.context or max(
         least, largest_fitting(limit, lambda size: state_at(size) * request.most_sequences, for_state)
     )
     if not request.context and context < short:  # one useful conversation comes before several short ones
-        context = min(short, largest_fitting(limit, state_at, for_state))
+        context = max(least, min(short, largest_fitting(limit, state_at, for_state)))
     sequences = max(1, min(request.most_sequences, for_state // max(1, state_at(context))))
     state = sequences * state_at(context)
     experts = min(weights.experts, room - state)

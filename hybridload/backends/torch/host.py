@@ -1,6 +1,8 @@
 """Leaves that run on our CPU kernels, each as a small native program over the mapped weights."""
 
+import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -26,7 +28,7 @@ _NO_RESULT = np.empty((0, 0), np.float32)
 class _Program(ProgramBuilder):
     def __init__(self, machine: _native.Machine) -> None:
         super().__init__()
-        self._machine = machine
+        self.machine = machine
 
     def run(self, inputs: dict[Slot, Floats], output: Slot, token_ids: Tensor | None = None) -> Tensor:
         """Takes and returns [tokens, all heads' values]. It works in chunks, which bounds the kernels' own memory."""
@@ -38,16 +40,28 @@ class _Program(ProgramBuilder):
             for slot, values in inputs.items():
                 rows[:, slot.offset : slot.offset + values.shape[1]] = values[chunk]
             ids = None if token_ids is None else token_ids[chunk].numpy().astype(np.int32)
-            self.program.run(self._machine, rows, _NO_RESULT, ids, 0, [])
+            self.program.run(self.machine, rows, _NO_RESULT, ids, 0, [])
             result[chunk] = rows[:, output.offset : output.offset + result.shape[1]]
         return torch.from_numpy(result)
 
-    def run_one(self, slot: Slot, values: Floats, output: Slot) -> Floats:
-        """`run` for one token, with the result left where it was computed."""
-        row = np.empty((1, self.row_width), np.float32)
-        row[0, slot.offset : slot.offset + values.size] = values.ravel()
-        self.program.run(self._machine, row, _NO_RESULT, None, 0, [])
-        return row[:, output.offset : output.offset + output.width]
+
+class _OneToken:
+    """A program's buffers for a single token. Decoding is hundreds of small products, so every call here counts."""
+
+    def __init__(self, program: _Program, source: Slot, output: Slot) -> None:
+        row, self._turn = np.empty((1, program.row_width), np.float32), threading.Lock()
+        with torch.inference_mode(False):
+            values = torch.from_numpy(row)[None]
+            self._input, self._output = (values[..., each.offset :][..., : each.width] for each in (source, output))
+        self._run = partial(program.program.run, program.machine, row, _NO_RESULT, None, 0, [])
+        self.shape = self._input.shape
+
+    def run(self, x: Tensor) -> Tensor:
+        """[1, 1, columns] to [1, 1, rows]"""
+        with self._turn:
+            self._input.copy_(x)
+            self._run()
+            return self._output.clone()
 
 
 class Embedding:
@@ -74,19 +88,17 @@ class HostLinear(Linear):
         self.shape, self._view, self._program = view.shape, view, _Program(machine)
         self._input = self._program.allocate(1, view.shape[1])
         (self._output,) = self._program.products(self._input, [view], [bias])
+        self._one_token = _OneToken(self._program, self._input, self._output)
 
     def forward(self, x: Tensor) -> Tensor:
         if len(x) == 1:
-            return torch.from_numpy(self._program.run_one(self._input, x.detach().numpy(), self._output))
+            return self._one_token.run(x)[0]
         return self._program.run({self._input: x.detach().numpy()}, self._output)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Decoding is hundreds of small products a token, which cost no more than going through autograd would."""
-        rows, columns = self.shape
-        if x.requires_grad or x.dtype is not torch.float32 or not x.is_cpu or not x.numel() == x.shape[-1] == columns:
+        if x.shape != self._one_token.shape or x.requires_grad or x.dtype is not torch.float32 or not x.is_cpu:
             return super().__call__(x)
-        result = self._program.run_one(self._input, x.numpy(), self._output)
-        return torch.from_numpy(result.reshape(*x.shape[:-1], rows))
+        return self._one_token.run(x)
 
     def unpacked(self, rows: range) -> Tensor:
         return torch.from_numpy(self._view.take(rows).values())

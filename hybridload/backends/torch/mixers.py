@@ -61,7 +61,7 @@ def attend(queries: Tensor, cache: KvCache, kv_heads: int, width: int, hidden: T
     tokens, heads, key_width = queries.shape
     shape = (kv_heads, heads // kv_heads, tokens)
     grouped = queries.transpose(0, 1).reshape(kv_heads, -1, key_width)
-    step = max(1, GPU_PIECE // max(tokens * heads, 2 * kv_heads * key_width))
+    step = max(key_width, GPU_PIECE // max(tokens * heads, 2 * kv_heads * key_width))
     if sinks is None:
         peak, total = queries.new_full((*shape, 1), torch.finfo(torch.float32).min), queries.new_zeros(*shape, 1)
     else:

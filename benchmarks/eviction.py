@@ -1,0 +1,167 @@
+"""Compares eviction and prefetch policies on a model's real routing: eviction.py MODEL
+
+The model holds a few conversations. The experts that it chose are then replayed through simulated caches.
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+from measuring import print_table
+
+import hybridload
+from hybridload.backends.torch.ops import TorchOps
+from hybridload.backends.torch.residency import Residency
+
+QUESTIONS = [
+    "Write a Python function that merges two sorted lists, with a docstring and a test.",
+    "Tell a short story about a lighthouse keeper who finds a letter.",
+    "A train goes 180 km in 2.5 hours. Work out its speed in m/s, step by step.",
+    "Erkläre ausführlich, warum der Himmel blau ist.",
+    "What should I consider before signing a lease for a flat?",
+]
+SHARES = [0.125, 0.25, 0.5, 0.75]  # of the experts, that the cache holds
+
+
+class Request(NamedTuple):
+    layer: int
+    uses: np.ndarray  # [experts]: the tokens that chose each
+    tokens: int
+    guesses: np.ndarray  # the experts that this layer's router picks from the previous layer's input
+
+
+def conversations(path: str, new_tokens: int) -> Iterator[tuple[list[int], list[int]]]:
+    with hybridload.load(path, device="cpu") as model:
+        for question in QUESTIONS:
+            prompt = model.tokenizer.encode_chat([{"role": "user", "content": question}])
+            yield prompt, model.generate(prompt, max_new_tokens=new_tokens, temperature=0.7, seed=0).token_ids
+
+
+def routing(model: hybridload.Model, token_ids: list[int]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each layer of experts, the choices and the guesses, both [tokens, chosen]."""
+    layers, inputs, feed_forward = [], [], TorchOps.feed_forward
+
+    def watched(ops, x, names, gating, choices=None):
+        if choices is not None:
+            chosen = choices.tensor[:, 0].long()
+            router = ops.leaves.linear(names[0].replace("gate_exps", "gate_inp"))
+            guessed = router(inputs[-1]).topk(chosen.shape[1]).indices if inputs else chosen[:, :0]
+            layers.append((chosen.numpy(), guessed.numpy()))
+            inputs.append(x.tensor[:, 0])
+        return feed_forward(ops, x, names, gating, choices)
+
+    with mock.patch.object(TorchOps, "feed_forward", watched):
+        model.logits(token_ids)
+    return layers
+
+
+def record(path: str, new_tokens: int) -> list[Request]:
+    texts, requests = list(conversations(path, new_tokens)), []
+    with hybridload.load(path, backend="torch", device="cpu") as model:
+        for prompt, answer in texts:
+            layers, experts = routing(model, prompt + answer), model.checkpoint._parts.spec.expert_count
+            for tokens in (range(len(prompt)), *([len(prompt) + index] for index in range(len(answer)))):
+                requests += [
+                    Request(
+                        layer, np.bincount(chosen[tokens].ravel(), minlength=experts), len(tokens), guessed[tokens[0]]
+                    )
+                    for layer, (chosen, guessed) in enumerate(layers)
+                ]
+    return requests
+
+
+# A policy yields the experts' ranks [layers, experts] after each request. The lowest is evicted.
+Policy = Callable[[list[Request], np.ndarray], Iterator[np.ndarray]]
+
+
+def least_recently_used(requests, ranks):
+    for time, request in enumerate(requests):
+        ranks[request.layer, request.uses > 0] = time
+        yield ranks
+
+
+def fading_counts(half_life: float) -> Policy:
+    def policy(requests, ranks):
+        for layer, uses, tokens, _ in requests:
+            counted = min(tokens, 16)
+            ranks[layer] = ranks[layer] * 0.5 ** (counted / half_life) + uses * counted / tokens
+            yield ranks
+
+    return policy
+
+
+def clairvoyant(requests, ranks):
+    """Evicts the expert whose next use is furthest off, which no real policy can beat."""
+    ranks, later = ranks - len(requests), []
+    for time, request in reversed(list(enumerate(requests))):
+        later.append(ranks[request.layer].copy())
+        ranks[request.layer, request.uses > 0] = -time
+    for request in requests:
+        ranks[request.layer] = later.pop()
+        yield ranks
+
+
+def simulate(requests: list[Request], share: float, policy: Policy) -> tuple[float, float, float]:
+    """In decoding: the hit rate, the share of misses that the guesses foresaw, and their wasted reads per miss."""
+    is_kept = np.zeros((requests[-1].layer + 1, len(requests[0].uses)), bool)
+    slots, counts = int(share * is_kept.size), np.zeros(4)
+    for request, ranks in zip(requests, policy(requests, np.zeros(is_kept.shape))):
+        needed, kept = request.uses > 0, is_kept[request.layer]
+        if request.tokens == 1:
+            fetched = needed[request.guesses[~kept[request.guesses]]]
+            counts += [needed.sum(), (needed & ~kept).sum(), fetched.sum(), (~fetched).sum()]
+        candidates = np.where(is_kept, ranks, np.inf)
+        candidates[request.layer, needed] = np.inf
+        kept |= needed
+        if (excess := is_kept.sum() - slots) > 0:
+            is_kept.flat[np.argpartition(candidates, excess, axis=None)[:excess]] = False
+    uses, misses, foreseen, wasted = counts
+    return 1 - misses / uses, foreseen / misses, wasted / misses
+
+
+def simulate_gpu(requests: list[Request], share: float, *, adapts: bool) -> tuple[float, float]:
+    """The GPU's own policy, which need not keep what it misses. In decoding: the hit rate, and copies per token."""
+    layers, experts = requests[-1].layer + 1, len(requests[0].uses)
+    residency, counts = Residency(layers, experts, layers * int(share * experts)), np.zeros(4)
+    for layer, number in np.ndindex(layers, int(share * experts)):
+        residency.keep(layer, number, residency.vacate_for(layer, number))
+    for layer, uses, tokens, _ in requests:
+        residency.count(layer, uses, tokens)
+        missed, copies = np.flatnonzero((uses > 0) & (residency.slots[layer] < 0)), 0
+        for number in residency.hottest(layer, missed)[:adapts]:
+            if (slot := residency.vacate_for(layer, number)) is not None:
+                residency.keep(layer, number, slot)
+                copies += 1
+        if tokens == 1:
+            counts += [uses.sum(), len(missed), copies, layer == 0]
+    return 1 - counts[1] / counts[0], counts[2] / counts[3]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--new-tokens", type=int, default=128, help="for each conversation; at most 400")
+    arguments = parser.parse_args()
+    requests = record(arguments.model, arguments.new_tokens)
+    policies = {
+        "Least recently used": least_recently_used,
+        **{f"Uses, halved every {tokens} tokens": fading_counts(tokens) for tokens in (8, 32, 128)},
+        "Uses, never fading": fading_counts(np.inf),
+        "Clairvoyant": clairvoyant,
+    }
+    results = {name: [simulate(requests, share, policy) for share in SHARES] for name, policy in policies.items()}
+    rows = [[name, *(f"{hits:.0%}" for hits, _, _ in each)] for name, each in results.items()]
+    ours = results["Uses, halved every 32 tokens"]
+    rows.append(["Early router: misses foreseen", *(f"{foreseen:.0%}" for _, foreseen, _ in ours)])
+    rows.append(["Early router: extra reads", *(f"{wasted:.0%}" for _, _, wasted in ours)])
+    fixed, adaptive = ([simulate_gpu(requests, share, adapts=adapts) for share in SHARES] for adapts in (False, True))
+    rows.append(["GPU, fixed experts", *(f"{hits:.0%}" for hits, _ in fixed)])
+    rows.append(["GPU, adaptive", *(f"{hits:.0%} ({copies:.1f} copies a token)" for hits, copies in adaptive)])
+    print(f"{sum(request.tokens == 1 and not request.layer for request in requests)} decoded tokens")
+    print_table(["Hit rate, with a cache for", *(f"{share:.1%}" for share in SHARES)], rows)
+
+
+if __name__ == "__main__":
+    main()
