@@ -38,7 +38,7 @@ def measure(loader: str, path: Path, tokens: int) -> dict[str, float]:
 
     def generate(count: int) -> None:
         prompt = torch.arange(1000, 1000 + PROMPT_TOKENS)[None]
-        model.generate(prompt, min_new_tokens=count, max_new_tokens=count, do_sample=False)
+        model.generate(prompt, max_new_tokens=count, do_sample=False, eos_token_id=[])
 
     generate(2)
     speed = tokens / min(seconds(lambda: generate(tokens)) for _ in range(2))

@@ -106,6 +106,21 @@ def test_a_padded_batch_and_a_pipeline_generate_what_transformers_does(tiny, nev
     assert ours == theirs
 
 
+def test_torch_has_one_thread_during_a_small_step_and_gets_the_others_back(tiny):
+    model, seen = load(tiny().gguf), []
+    model.model.norm.register_forward_hook(lambda *_: seen.append(torch.get_num_threads()))
+    torch.set_num_threads(2)
+    try:
+        with torch.no_grad():
+            model(IDS[:, :1])
+            model(IDS.repeat(1, 4))
+            with pytest.raises(HybridLoadError, match="outside the vocabulary"):
+                model(torch.tensor([[320]]))
+        assert (seen, torch.get_num_threads()) == ([1, 2], 2)
+    finally:
+        torch.set_num_threads(1)
+
+
 def test_generation_defaults_come_from_the_files(tiny, tmp_path):
     edit_json(tiny().copy(tmp_path) / "generation_config.json", do_sample=True, temperature=0.6, eos_token_id=[2, 7])
     config = load(tmp_path).generation_config

@@ -1,5 +1,6 @@
 """hybridload serve"""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ from hybridload.options import LoadOptions, options_of
 
 
 def _name_of(path: str) -> str:
-    """Without the folders, which are no business of a client's."""
-    return Path(path).expanduser().resolve().name.removesuffix(".gguf")
+    """Without the folders, which are no business of a client's. Links stay unresolved: the Hub's point to hashes."""
+    return Path(os.path.normpath(Path(path).expanduser().absolute())).name.removesuffix(".gguf")
 
 
 @click.command("serve")

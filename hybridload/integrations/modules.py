@@ -13,9 +13,10 @@ from hybridload.errors import UnsupportedError
 from hybridload.integrations.packed_weight import Packed, PackedWeight
 
 
-def _frozen(weight: Tensor) -> Packed | None:
-    is_frozen = isinstance(weight, PackedWeight) and not (weight.requires_grad and torch.is_grad_enabled())
-    return weight.packed if is_frozen else None  # type: ignore[attr-defined]
+def _frozen(weight: Tensor | None) -> Packed | None:
+    if type(weight) is PackedWeight and not (weight.requires_grad and torch.is_grad_enabled()):
+        return weight.packed
+    return None
 
 
 def _described(weight: Tensor) -> str:
@@ -30,8 +31,9 @@ class PackedLinear(nn.Linear):
         self.register_parameter("bias", bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        packed, bias = _frozen(self.weight), self.bias
-        if not (packed and packed.product):
+        parameters = self._parameters  # directly, as this runs hundreds of times a token
+        packed, bias = _frozen(parameters.get("weight")), parameters.get("bias")
+        if not (packed and packed.product and "bias" in parameters):
             return super().forward(input)
         return packed.product(input) if bias is None else packed.product(input) + bias
 
