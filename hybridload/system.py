@@ -1,6 +1,7 @@
 """All that hybridload asks of the operating system, with a fallback for each question."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import re
@@ -127,3 +128,9 @@ def advise(mapping: mmap.mmap, advice: str, start: int, size: int) -> None:
     skew = start % mmap.PAGESIZE
     with contextlib.suppress(AttributeError, OSError, ValueError):
         mapping.madvise(getattr(mmap, f"MADV_{advice}"), start - skew, size + skew)
+
+
+def return_free_memory() -> None:
+    """glibc keeps what was freed in the middle of its heap, unless it is asked."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

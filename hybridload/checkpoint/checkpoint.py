@@ -9,11 +9,12 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal
 
+from hybridload import system
 from hybridload.checkpoint.assembly import Assembly
 from hybridload.checkpoint.mapping import find_entry
 from hybridload.checkpoint.parts import Parts
 from hybridload.checkpoint.source import Source
-from hybridload.checkpoint.survey import SourceOptions, survey
+from hybridload.checkpoint.survey import SourceOptions, collector_paused, survey
 from hybridload.checkpoint.weight import Weight
 from hybridload.errors import OptionError, SourceNotFoundError, UnknownTensorError, listed, printable
 from hybridload.schema.table import Convention, Entry
@@ -114,7 +115,10 @@ class Checkpoint(Mapping[str, Weight]):
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return tokenizer_at(*self._assembly.text_from)
+        with collector_paused():
+            tokenizer = tokenizer_at(*self._assembly.text_from)
+        system.return_free_memory()  # building a large one takes three times what it keeps
+        return tokenizer
 
     @cached_property
     def _end_ids(self) -> frozenset[int]:

@@ -1,6 +1,8 @@
 """From a path and its options to an assembly: resolve, read headers, map keys, validate."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import gc
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,18 @@ class SourceOptions:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
                 raise OptionError(f"{name}={value!r} should be a dict, such as {example}.", option=name)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Headers become many objects that all stay. Searching them for cycles would take a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _further_source(path: PathLike) -> tuple[list[Source], dict[str, str]]:
@@ -70,6 +84,7 @@ def _identity_at(place: Source | Path, overrides: Mapping[str, Any] | None) -> i
     return identity.from_config(read_json(path), str(path), overrides)
 
 
+@collector_paused()
 def survey(path: PathLike, options: SourceOptions, *, to_run: bool = False, precise: bool = False) -> Assembly:
     """Raises only if there is nothing to look at. With `to_run`, what could not run is not downloaded."""
     vetted = to_run and options.config is None and not options.overrides

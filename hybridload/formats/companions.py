@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from hybridload.formats.stored import Scales, Shape, StoredTensor
@@ -50,6 +51,7 @@ def unsupported_scheme(origin: object, scheme: str) -> str:
     )
 
 
+@lru_cache
 def _block(length: int, scales: int, declared: int | None) -> int | None:
     """How many values share each of `scales` scales. Edge blocks may be partial."""
     exact = length // scales if scales and length % scales == 0 else None
@@ -72,7 +74,7 @@ def _scales(weight: StoredTensor, scale: StoredTensor, block: tuple[int | None, 
         return None
     if grid[-1] > 1 and (block_columns % 32 or not weight.type.name.startswith(("F8", "F4"))):
         return None
-    return Scales(scale.reshaped(*grid), block_rows, block_columns)
+    return Scales(scale if grid == scale.shape else scale.reshaped(*grid), block_rows, block_columns)
 
 
 def _declared_block(config: Mapping[str, Any]) -> tuple[int | None, int | None]:

@@ -11,7 +11,7 @@ from tokenizers import AddedToken
 
 from hybridload.errors import FormatError, HybridLoadError, UnsupportedError
 from hybridload.formats.diagnosis import download_again, impostor
-from hybridload.formats.text_files import read_bytes, read_json, read_text
+from hybridload.formats.text_files import decode_text, read_bytes, read_json, read_text
 from hybridload.text.split_rules import RULE_NAMED
 from hybridload.text.tokenizer import TextSettings, Tokenizer
 from hybridload.text.vocabulary import Kind, Vocabulary, byte_alphabet
@@ -140,12 +140,19 @@ def _tiktoken_vocabulary(path: Path) -> Vocabulary:
     )
 
 
+def _json_bytes(path: Path) -> bytes:
+    """In UTF-8. A clean file is not decoded, as a large one would take four bytes a character."""
+    data = read_bytes(path)
+    if not data.startswith(b"{") or b"\0" in data[:4]:
+        data = decode_text(data, path).encode()
+    if not data[:1024].lstrip().startswith(b"{"):
+        raise impostor(path, data[:1024], "JSON")
+    return data
+
+
 def _pipeline_from(path: Path, added: Mapping[int, Mapping[str, Any]]) -> tokenizers.Tokenizer:
     if path.suffix == ".json":
-        text = read_text(path)
-        if not text.lstrip().startswith("{"):
-            raise impostor(path, text[:1024].encode(), "JSON")
-        pipeline = tokenizers.Tokenizer.from_str(text)
+        pipeline = tokenizers.Tokenizer.from_buffer(_json_bytes(path))
     else:
         vocabulary = _tiktoken_vocabulary(path) if path.name == "tiktoken.model" else sentencepiece_vocabulary(path)
         for index in range(len(vocabulary.tokens), min(max(added, default=0) + 1, 2**21)):

@@ -92,6 +92,15 @@ class Tokenizer:
         add_generation_prompt: bool = True,
     ) -> list[int]:
         """The ids of the chat template's output. Control tokens spelled out inside a message stay text."""
+        return self._chat_ids(self._chat_text(messages, tools, template_args, add_generation_prompt))
+
+    def _chat_text(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] | None,
+        template_args: Mapping[str, Any] | None,
+        add_generation_prompt: bool = True,
+    ) -> str:
         from hybridload.text.template import render
 
         if isinstance(messages, str | Mapping) or not messages:
@@ -108,7 +117,9 @@ class Tokenizer:
         given = {"messages": [_flattened(message) for message in messages], "tools": tools or None}
         defused = self._defused(given)
         variables = {**self._settings.named, "add_generation_prompt": add_generation_prompt, "documents": None}
-        text = render(source, self._settings.origin, {**variables, **(template_args or {}), **defused})
+        return render(source, self._settings.origin, {**variables, **(template_args or {}), **defused})
+
+    def _chat_ids(self, text: str) -> list[int]:
         return self._ids(_checked(text), guarded=BREAK in text)
 
     def to_transformers(self) -> "transformers.PreTrainedTokenizerFast":
