@@ -341,3 +341,12 @@ def test_mxfp4_experts_are_repacked_without_loss(tiny, tmp_path):
     for number, source in enumerate((packed, path)):
         restored = saved_tensors(convert(source, tmp_path / str(number)))
         assert all(torch.equal(restored[name], tensor) for name, tensor in saved_tensors(plain).items())
+
+
+def test_a_folder_keeps_the_code_that_transformers_lacks(tiny, tmp_path):
+    for family, kept in (("minicpm", True), ("deepseek_v2", False)):
+        source = tiny(family).copy(tmp_path / family)
+        (source / "modeling_own.py").write_text("raise SystemExit")
+        edit_json(source / "config.json", auto_map={"AutoModelForCausalLM": "modeling_own.Model"})
+        folder = convert(source, tmp_path / f"{family}-F16", type="F16")
+        assert (folder / "modeling_own.py").exists() == ("auto_map" in (folder / "config.json").read_text()) == kept

@@ -50,7 +50,7 @@ def type_at(path):
 def test_a_destination_is_replaced_only_by_force(tiny, name, tmp_path):
     source, destination = tiny().folder, tmp_path / name
     convert(source, destination, split_size="100K")
-    (bystander := (tmp_path if name.endswith(".gguf") else destination) / "out-notes.txt").write_text("mine")
+    (bystander := (tmp_path if name.endswith(".gguf") else destination) / "out-notes.safetensors").write_text("mine")
     before = contents(tmp_path)
     refused = command("convert", source, destination, "--type", "F16")
     assert (refused.exit_code, contents(tmp_path)) == (1, before)
@@ -119,7 +119,7 @@ def test_a_mishap_leaves_the_older_destination_and_a_rerun_cleans_up(tiny, pytho
     assert not list(tmp_path.rglob(".*"))
 
 
-@pytest.mark.parametrize(("number", "renames"), [(signal.SIGKILL, 4), (signal.SIGKILL, 12), (signal.SIGINT, 4)])
+@pytest.mark.parametrize(("number", "renames"), [(signal.SIGKILL, 3), (signal.SIGKILL, 15), (signal.SIGINT, 4)])
 def test_the_renaming_at_the_end_is_completed(tiny, python, number, renames, tmp_path):
     source, destination = tiny().folder, convert(tiny().folder, tmp_path / "out")
     assert python("-c", SIGNALLED, source, destination, number.value, "replace", renames).returncode != 0

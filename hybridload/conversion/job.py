@@ -19,11 +19,10 @@ from hybridload.conversion.files import File
 from hybridload.conversion.staging import Staging
 from hybridload.conversion.tensors import Output, encoded
 from hybridload.conversion.to_gguf import gguf_files, own_text_keys
-from hybridload.conversion.to_safetensors import TOKENIZER_FILES, ktransformers_files, safetensors_files
+from hybridload.conversion.to_safetensors import INDEX_FILE, ktransformers_files, safetensors_files, tokenizer_paths
 from hybridload.errors import OptionError, UnsupportedError, WriteError, listed
 from hybridload.progress import Progress
 from hybridload.sizes import format_size
-from hybridload.sources import filesets
 from hybridload.sources.resolve import PathLike
 
 log = logging.getLogger(__name__)
@@ -59,18 +58,13 @@ class Job:
         """The files of an earlier model at this destination. Anything else there is left alone."""
         if not self.folder.is_dir():
             return []
-        if self.is_gguf:
-            pattern = re.compile(
-                re.escape(self.destination.stem) + r"(-\d{5}-of-\d{5})?" + re.escape(self.destination.suffix)
-            )
-            return sorted(path for path in self.folder.iterdir() if pattern.fullmatch(path.name))
-        ours = {file.name for file in self.files} | set(TOKENIZER_FILES)
-        weights = [
-            path
-            for path in self.folder.iterdir()
-            if filesets.format_of(path.name.removesuffix(filesets.INDEX_ENDING)) == "safetensors"
-        ]
-        return sorted({*weights, *(self.folder / name for name in ours if (self.folder / name).exists())})
+        stem, suffix = (self.destination.stem, self.destination.suffix) if self.is_gguf else ("model", ".safetensors")
+        weights = re.compile(re.escape(stem) + r"(-\d{5}-of-\d{5,6})?" + re.escape(suffix))
+        found = {path for path in self.folder.iterdir() if weights.fullmatch(path.name)}
+        if not self.is_gguf:
+            named = (self.folder / name for name in (INDEX_FILE, *(file.name for file in self.files)))
+            found |= {*filter(os.path.lexists, named), *tokenizer_paths(self.folder)}
+        return sorted(found)
 
     def _sources(self) -> Iterator[Path]:
         """The files that this conversion reads, with the config of each folder that it reads from."""

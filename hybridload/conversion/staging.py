@@ -35,6 +35,11 @@ def _uninterrupted() -> Iterator[None]:
         signal.raise_signal(signal.SIGINT)
 
 
+def _is_config(path: Path) -> bool:
+    """It is the first to go and the last to come, so that a folder that has it is whole."""
+    return path.name.removesuffix(_UNFINISHED) == "config.json"
+
+
 class Staging:
     def __init__(self, folder: Path, label: str) -> None:
         """The files will end up in `folder`. `label` tells this destination from others there."""
@@ -84,9 +89,8 @@ class Staging:
             if len(new) == 1 and outdated == [self.folder / new[0].name.removesuffix(_UNFINISHED)]:
                 new[0].replace(outdated[0])  # in one step, so that there is a model under that name at all times
                 return
-            (listing := self._root / "listing").write_bytes(
-                b"\0".join(bytes(path.relative_to(self.folder)) for path in outdated)
-            )
+            names = (path.relative_to(self.folder) for path in sorted(outdated, key=_is_config, reverse=True))
+            (listing := self._root / "listing").write_bytes(b"\0".join(map(bytes, names)))
             listing.replace(self._whole)
             self._move_in()
 
@@ -97,7 +101,7 @@ class Staging:
             old, aside = self.folder / os.fsdecode(name), self._old / str(number)
             if os.path.lexists(old) and not os.path.lexists(aside):
                 old.replace(aside)
-        for path in sorted(self._new.rglob(f"*{_UNFINISHED}"), reverse=True):  # config.json comes after the weights
+        for path in sorted(self._new.rglob(f"*{_UNFINISHED}"), key=_is_config):
             target = self.folder / str(path.relative_to(self._new)).removesuffix(_UNFINISHED)
             target.parent.mkdir(exist_ok=True)
             path.replace(target)

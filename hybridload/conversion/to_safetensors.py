@@ -30,7 +30,13 @@ from hybridload.text.tokenizer import Tokenizer
 
 _SHARD_BYTES = 5 * 2**30
 _TORCH_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-TOKENIZER_FILES = (*TEXT_FILES[2:], "tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt")
+_TOKENIZER_FILES = (*TEXT_FILES[2:], "tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt")
+INDEX_FILE = "model.safetensors.index.json"
+
+
+def tokenizer_paths(folder: Path) -> list[Path]:
+    patterns = (*_TOKENIZER_FILES, "additional_chat_templates/*.jinja", "tokenization_*.py")
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
 
 
 def _float_type(checkpoint: Checkpoint, options: ConvertOptions) -> TensorType:
@@ -77,8 +83,7 @@ def _text_files(checkpoint: Checkpoint) -> Iterator[File]:
     tokenizer = checkpoint.tokenizer
     settings, origin = tokenizer._settings, Path(tokenizer._settings.origin)
     if origin.is_dir():
-        paths = [*(origin / name for name in TOKENIZER_FILES), *origin.glob("additional_chat_templates/*.jinja")]
-        yield from (File(str(path.relative_to(origin)), read_bytes(path)) for path in paths if path.exists())
+        yield from (File(str(path.relative_to(origin)), read_bytes(path)) for path in tokenizer_paths(origin))
         if (generation := origin / "generation_config.json").exists():
             yield File(generation.name, read_bytes(generation))
             return
@@ -94,7 +99,7 @@ def _text_files(checkpoint: Checkpoint) -> Iterator[File]:
     yield json_file("generation_config.json", checkpoint._generation_config())
 
 
-def _config_file(checkpoint: Checkpoint, usual: TensorType, *, keep_fp8: bool) -> File:
+def _config_files(checkpoint: Checkpoint, usual: TensorType, *, keep_fp8: bool) -> Iterator[File]:
     identity, parts = checkpoint._assembly.identity, checkpoint._parts
     assert identity.family is not None
     dropped = {"torch_dtype", "transformers_version", "_name_or_path", *(() if keep_fp8 else ("quantization_config",))}
@@ -105,9 +110,13 @@ def _config_file(checkpoint: Checkpoint, usual: TensorType, *, keep_fp8: bool) -
         "tie_word_embeddings": parts.tied,
     }
     config["model_type"] = identity.family.model_types[0]
-    if identity.family.name != "minicpm":  # transformers has a class of its own, and the code is not copied
+    if identity.family.name != "minicpm":  # transformers has a class for every other family
         config.pop("auto_map", None)
-    return json_file("config.json", config)
+    if "auto_map" in config:  # the model's own code is copied, and never run
+        folder = checkpoint._assembly.sources[0].path.parent
+        code = sorted([*folder.glob("configuration_*.py"), *folder.glob("modeling_*.py")])
+        yield from (File(path.name, read_bytes(path)) for path in code)
+    yield json_file("config.json", config)
 
 
 def safetensors_files(checkpoint: Checkpoint, options: ConvertOptions) -> list[File]:
@@ -132,9 +141,9 @@ def safetensors_files(checkpoint: Checkpoint, options: ConvertOptions) -> list[F
     }
     return [
         *files,
-        json_file("model.safetensors.index.json", index),
+        json_file(INDEX_FILE, index),
         *_text_files(checkpoint),
-        _config_file(checkpoint, usual, keep_fp8=False),
+        *_config_files(checkpoint, usual, keep_fp8=False),
     ]
 
 
@@ -179,4 +188,4 @@ def ktransformers_files(checkpoint: Checkpoint, options: ConvertOptions) -> list
         for number in sorted(by_layer)
     ]
     keep_fp8 = any(output.type.name == "F8_E4M3" for output in outputs)
-    return [*files, *_text_files(checkpoint), _config_file(checkpoint, usual, keep_fp8=keep_fp8)]
+    return [*files, *_text_files(checkpoint), *_config_files(checkpoint, usual, keep_fp8=keep_fp8)]

@@ -100,7 +100,7 @@ class SequencePool:
     def best_for(self, tokens: Sequence[int]) -> CachedSequence:
         """The one that shares most with `tokens`, unless that is another conversation with the same opening."""
         shared, best = max(((each.shared_with(tokens), each) for each in self._sequences), key=lambda pair: pair[0])
-        if _SHARED_PER_LOST * (best.prompt_length - shared) > shared:
+        if _SHARED_PER_LOST * (min(best.prompt_length, len(best.tokens)) - shared) > shared:
             if len(self._sequences) < self._size:
                 self._sequences.insert(0, CachedSequence(self._backend))
             best = self._sequences[0]
