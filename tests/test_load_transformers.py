@@ -116,7 +116,9 @@ def test_torch_has_one_thread_during_a_small_step_and_gets_the_others_back(tiny)
             model(IDS.repeat(1, 4))
             with pytest.raises(HybridLoadError, match="outside the vocabulary"):
                 model(torch.tensor([[320]]))
-        assert (seen, torch.get_num_threads()) == ([1, 2], 2)
+        assert torch.get_num_threads() == 2
+        model.generate(IDS.repeat(1, 4), max_new_tokens=2, eos_token_id=[])
+        assert (seen, torch.get_num_threads()) == ([1, 2, 2, 1], 2)
     finally:
         torch.set_num_threads(1)
 

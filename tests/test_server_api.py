@@ -1,7 +1,6 @@
 """What the server answers, as the official client sees it."""
 
 import json
-import math
 
 import openai
 import pytest
@@ -162,13 +161,14 @@ def test_tool_choice_none_offers_and_parses_nothing(dictated):
         ('<tool_call>{"name": "f", "argu', '<tool_call>{"name": "f", "argu', []),
         ('<tool_call>["f"]</tool_call>', '<tool_call>["f"]</tool_call>', []),
         ('<tool_call>{"name": "f"}', "", [{}]),
+        ('<tool_call>[{"name": "f"}, {"name": "g", "arguments": {"a": 1}}]', "", [{}, {"a": 1}]),
         ('<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>\nSo far', "So far", [{"a": 1}]),
         ('<tool_call>{"name": "f", "arguments": {"a": "\\"</tool_call>"}}</tool_call>', "", [{"a": '"</tool_call>'}]),
         ('<tool_call>{</tool_call> <tool_call>{"name": "f"}</tool_call>', "<tool_call>{</tool_call>", [{}]),
     ],
 )
 def test_calls_are_found_however_the_reply_is_cut(reply, text, arguments, size):
-    parser = ToolCalls(math.inf)
+    parser = ToolCalls()
     pieces = [parser.feed(reply[start : start + size], last=False) for start in range(0, len(reply), size)]
     assert "".join(pieces) + parser.feed("", last=True) == text
     assert [json.loads(call["function"]["arguments"]) for call in parser.calls] == arguments
@@ -256,8 +256,8 @@ def test_a_parameter_that_cannot_be_honoured_is_refused_by_name(real, name, valu
         pytest.param(CHAT, b"[" * 200_000, 400, "nested", id="deep"),
         pytest.param(CHAT, {"messages": user("hi"), "\ud800": 1}, 400, "not supported", id="half a surrogate pair"),
         pytest.param(CHAT, {"messages": user("x" * 300)}, 400, "context holds 256", id="past the context"),
-        pytest.param(CHAT, {"messages": user("x " * 10**6), "stream": True}, 400, "at least", id="far past it"),
-        pytest.param(TEXT, {"prompt": "x " * 10**6}, 400, "at least", id="a text far past it"),
+        pytest.param(CHAT, {"messages": user("x " * 10**6), "stream": True}, 400, "or more", id="far past it"),
+        pytest.param(TEXT, {"prompt": "x " * 10**6}, 400, "or more", id="a text far past it"),
         pytest.param(TEXT, {"prompt": ""}, 400, "empty", id="no text"),
         pytest.param(TEXT, {"prompt": ["a", "b"]}, 400, "`prompt`", id="two texts"),
         pytest.param(TEXT, {"prompt": [10**30]}, 400, "vocabulary", id="no such token"),

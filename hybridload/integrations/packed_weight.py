@@ -95,7 +95,7 @@ class PackedWeight(Tensor):
         return torch.nn.Parameter(twin, self.requires_grad) if isinstance(self, torch.nn.Parameter) else twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.unpacked().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self.unpacked().__reduce_ex__(protocol)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedWeight({self.packed.weight!r}, dtype={self.dtype}, device={self.device})"

@@ -123,7 +123,7 @@ def load_pretrained(
     device = runtime.leaves.place("output").device
     fill(model, checkpoint, device, spared=packable_names(model))
     replace_leaves(model, runtime.leaves, device)
-    take_small_steps_alone(model.base_model)
+    take_small_steps_alone(model)
     _set_generation_defaults(model, checkpoint)
     for module in model.modules():
         if isinstance(module, transformers.PreTrainedModel):

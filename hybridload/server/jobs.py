@@ -1,6 +1,5 @@
 """A request that has passed every check, ready to run."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -27,9 +26,9 @@ class Job:
 
 def read_chat(model: Model, model_name: str, parameters: Parameters) -> tuple[Stream, Answer]:
     tools = offered_tools(model, parameters)
-    most_calls = 1 if parameters.take("parallel_tool_calls", bool) is False else math.inf
+    single = parameters.take("parallel_tool_calls", bool) is False
     stream = model._stream(chat_prompt(model, parameters, tools), parameters.generation_options())
-    return stream, ChatAnswer(model_name, ToolCalls(most_calls) if tools else None)
+    return stream, ChatAnswer(model_name, ToolCalls(single=single) if tools else None)
 
 
 def read_text(model: Model, model_name: str, parameters: Parameters) -> tuple[Stream, Answer]:

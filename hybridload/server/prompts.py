@@ -1,6 +1,5 @@
 """From a request's `messages` or `prompt` to token ids."""
 
-import json
 import re
 from typing import Any
 
@@ -13,19 +12,23 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 _SLICE = 2**16  # characters; tokenizing so many takes some tens of milliseconds
 
 
-def _refuse_huge(model: Model, text: str, least_tokens: int = 0) -> None:
-    """Tokenizing megabytes takes seconds, so it stops once a text is far past the context. `Model` judges the rest."""
-    context, tokens = model.plan.context, least_tokens
-    for end in range(_SLICE, len(text), _SLICE):
-        if tokens <= 2 * context:
-            tokens += len(model.tokenizer.encode(text[end - _SLICE : end], add_special_tokens=False))
-    if tokens > 2 * context:
+def _refuse_past_twice_the_context(model: Model, tokens: int) -> None:
+    """For rough counts. `Model` judges the exact one."""
+    if tokens > 2 * (context := model.plan.context):
         raise ContextError(
-            f"The prompt has at least {tokens:,} tokens, and the context holds {context:,}. "
+            f"The prompt has {tokens:,} tokens or more, and the context holds {context:,}. "
             "Shorten it, or start the server with a larger --context.",
             tokens=tokens,
             limit=context,
         )
+
+
+def _refuse_huge(model: Model, text: str) -> None:
+    """Tokenizing megabytes takes seconds, so a long text is first counted a slice at a time."""
+    tokens = 0
+    for end in range(_SLICE, len(text), _SLICE):
+        tokens += len(model.tokenizer.encode(text[end - _SLICE : end], add_special_tokens=False))
+        _refuse_past_twice_the_context(model, tokens)
 
 
 def text_prompt(model: Model, parameters: Parameters) -> list[int]:
@@ -105,8 +108,8 @@ def chat_prompt(model: Model, parameters: Parameters, tools: list[Any]) -> list[
     if effort := parameters.take("reasoning_effort", str):
         _require_in_template(model, "reasoning_effort")
         arguments["reasoning_effort"] = effort
+    _refuse_past_twice_the_context(model, len(given))  # every message is a token at least
     messages = [_message(message, f"messages[{index}]") for index, message in enumerate(given)]
-    calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
-    texts = [*(message["content"] for message in messages), json.dumps([tools, calls, arguments], ensure_ascii=False)]
-    _refuse_huge(model, "".join(texts), len(messages))
-    return model.tokenizer.encode_chat(messages, tools=tools, template_args=model.tokenizer._defused(arguments))
+    text = model.tokenizer._chat_text(messages, tools, model.tokenizer._defused(arguments))
+    _refuse_huge(model, text)
+    return model.tokenizer._chat_ids(text)

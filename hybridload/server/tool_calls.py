@@ -10,18 +10,25 @@ from hybridload.text.reply_text import _undecided
 _OPENING, _CLOSING = "<tool_call>", "</tool_call>"
 
 
-def _call_in(body: str) -> dict[str, Any] | None:
-    """In the API's form. None if `body` is no call."""
-    try:
-        written = parse_json(body)
-        arguments = written.get("arguments", written.get("parameters")) or {}
-        arguments = parse_json(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, AttributeError, RecursionError):
-        return None
-    if not isinstance(written.get("name"), str) or not isinstance(arguments, dict):
-        return None
+def _call(written: Any) -> dict[str, Any]:
+    """In the API's form."""
+    if not isinstance(written, dict) or not isinstance(written.get("name"), str):
+        raise ValueError("a call has a name")
+    arguments = written.get("arguments", written.get("parameters")) or {}
+    arguments = parse_json(arguments) if isinstance(arguments, str) else arguments
+    if not isinstance(arguments, dict):
+        raise ValueError("arguments are an object")
     function = {"name": written["name"], "arguments": json.dumps(arguments, ensure_ascii=False)}
     return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+
+
+def _calls_in(body: str) -> list[dict[str, Any]]:
+    """Empty, unless all of `body` is a call or, as Granite writes them, a list of calls."""
+    try:
+        written = parse_json(body)
+        return [_call(each) for each in (written if isinstance(written, list) else [written])]
+    except (ValueError, RecursionError):
+        return []
 
 
 def _body_length(text: str) -> int | None:
@@ -38,13 +45,13 @@ def _body_length(text: str) -> int | None:
 class ToolCalls:
     """What only looks like a call stays text. The blank space around a call is dropped with it."""
 
-    def __init__(self, most: float) -> None:
+    def __init__(self, *, single: bool = False) -> None:
         self.calls: list[dict[str, Any]] = []
-        self._most, self._held, self._after_call = most, "", False
+        self._single, self._held, self._after_call = single, "", False
 
     @property
     def is_full(self) -> bool:
-        return len(self.calls) >= self._most
+        return self._single and bool(self.calls)
 
     def feed(self, text: str, *, last: bool) -> str:
         """Returns the text that is now sure to be no call."""
@@ -62,8 +69,8 @@ class ToolCalls:
                 return passed + sure
             body = rest[:length]
             written = before + opened + rest[: len(body) + len(_CLOSING)]
-            call = _call_in(body)
-            self.calls += [call] if call else []
-            passed += before.rstrip() if call else written
-            held, self._after_call = held[len(written) :], call is not None
+            calls = _calls_in(body)
+            self.calls += calls[:1] if self._single else calls
+            passed += before.rstrip() if calls else written
+            held, self._after_call = held[len(written) :], bool(calls)
         return passed
