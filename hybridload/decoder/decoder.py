@@ -15,13 +15,17 @@ class Decoder(Generic[Value]):
         self.ops, self.spec = ops, spec
         self.angles = {rope: ops.angles(rope.frequencies_for(context), rope.scale) for rope in spec.ropes}
 
-    def run(self, tapped: Sequence[int] = ()) -> None:
-        """Reports the residual stream as it enters each of the `tapped` layers, in their order."""
+    def run(self, tapped: Sequence[int] = (), layers: range | None = None) -> None:
+        """Reports the residual stream as it enters each of the `tapped` layers, in their order.
+
+        A run of only some `layers` takes the stream from the run before as features, and reports it last for the next.
+        """
         ops, spec = self.ops, self.spec
-        x = ops.embed("token_embd", spec.embedding_scale)
+        layers = layers or range(len(spec.layers))
+        x = ops.features(spec.hidden) if layers.start else ops.embed("token_embd", spec.embedding_scale)
         copies = {}
-        for index, layer in enumerate(spec.layers):
-            at = f"blk.{index}."
+        for index in layers:
+            at, layer = f"blk.{index}.", spec.layers[index]
             if index in tapped:
                 copies[index] = ops.join(x)
             with ops.scope():
@@ -36,8 +40,11 @@ class Decoder(Generic[Value]):
             with ops.scope():
                 fed = self.feed(at, layer.feed_forward, self.norm(x, at + "ffn_norm"))
                 ops.add(x, self.norm(fed, at + "post_ffw_norm") if layer.output_norms else fed, spec.residual_scale)
-        self.logits(x)
-        ops.report(*(copies[index] for index in tapped))
+        ops.report(*(copies[index] for index in tapped if index in layers))
+        if layers.stop < len(spec.layers):
+            ops.report(x)
+        else:
+            self.logits(x)
 
     def logits(self, x: Value) -> None:
         spec = self.spec

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from hybridload.checkpoint.checkpoint import Checkpoint, open_whole
 from hybridload.checkpoint.parts import Parts
-from hybridload.decoder.decoder import Decoder
 from hybridload.errors import UnsupportedError
 from hybridload.formats.text_files import read_text
 from hybridload.generation.model import Model
@@ -62,6 +61,6 @@ def model_of(
     runtime = start(parts, options, placement, 1 if tapped else sequences, draft.guest)  # a head follows one sequence
     plan = runtime.plan
     runtime.read_ahead()
-    backend = runtime.backend(lambda ops: Decoder(ops, parts.spec, plan.context).run(tapped))
+    backend = runtime.decoder(tapped)
     runner = Runner(backend, SequencePool(backend, plan.sequences), draft.start(runtime))
     return Model(checkpoint, plan, Engine(runner, plan.context), parts.spec.vocabulary, template)
