@@ -28,6 +28,7 @@ TARGETS = {"portable": [], **{"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(p
 
 # Without contraction, a sum is rounded as it is written, and so alike in every kernel.
 COMMON = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-fno-strict-aliasing"]
+COMMON.append("-fstrict-overflow")  # Python's own -fwrapv costs sign extensions in the hot loops
 WARNINGS = ["-Wall", "-Wextra"]
 EXTRA = shlex.split(os.environ.get("HYBRIDLOAD_CXXFLAGS", ""))  # for -Werror and sanitizers
 

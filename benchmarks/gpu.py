@@ -14,6 +14,7 @@ import numpy as np
 from measuring import interleaved, print_table
 
 import hybridload
+from hybridload.backends.torch.hybrid import HybridBank
 from hybridload.loading.devices import open_gpu
 
 PROMPTS = [8, 32, 128, 512, 2048]
@@ -39,7 +40,10 @@ def measure(path: str, vram: str, on_cpu: hybridload.Model, rounds: int) -> None
     with hybridload.load(path, device="cuda", vram=vram, context=4096) as model:
         logits, expected = model.logits(text), on_cpu.logits(text)
         error = np.median(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1))
-        banks = [bank for bank in model._engine.runner.backend._leaves._banks.values() if hasattr(bank, "crossover")]
+        backend = model._engine.runner.backend
+        banks = [
+            bank for bank in getattr(backend, "_second", backend)._leaves._banks.values() if type(bank) is HybridBank
+        ]
         measured = banks[0].crossover if banks else math.inf
         print(f"\n{model.plan}\nCrossover: {measured} tokens. Median error against the CPU: {error:.4f}\n")
         if not error < 0.1:  # the CPU rounds activations to 8 bits, which accounts for a few percent

@@ -175,7 +175,7 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--available", type=int, default=1_500_000_000, help="bytes")
     parser.add_argument("--ram", nargs="+", default=["600M", "1G", "1.5G", "2G", "2.5G", "3G"])
-    parser.add_argument("--new-tokens", type=int, default=48)
+    parser.add_argument("--new-tokens", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path, help="an image file; needs matplotlib")
     arguments = parser.parse_args()

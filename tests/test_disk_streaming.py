@@ -81,7 +81,7 @@ def test_a_prompt_reads_each_expert_once_and_spares_what_decoding_needs(tiny):
 
         def reads(token_ids):
             before = backend.traffic()
-            backend.forward(state, token_ids, 0, 1)
+            backend.forward(state, token_ids, 0, len(token_ids))
             return backend.traffic().since(before).disk_reads
 
         assert sum(reads([9]) for _ in range(40)) == 2 * 2

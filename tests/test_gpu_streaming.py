@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from emulated_gpu import EITHER, EmulatedGpu, emulated, installed
-from rewriting import edited_gguf
+from rewriting import edited_gguf, edited_safetensors
 from test_layouts import as_fp8, with_weights
 from test_torch_backend import LONG_IDS, fed
 from tiny import TOKEN_IDS, assert_close, errors
@@ -134,6 +134,35 @@ def test_quantized_experts_of_several_types(tiny, gpu, load, tmp_path):
         assert_runs(model, expected)
 
 
+def test_a_layer_whose_experts_differ_in_type_stays_on_the_cpu(tiny, gpu, load, tmp_path):
+    with edited_safetensors(tiny("qwen3_moe").copy(tmp_path)) as tensors:
+        name = "model.layers.1.mlp.experts.3.up_proj.weight"
+        tensors[name] = tensors[name].float()
+    expected = tiny("qwen3_moe").logits()
+    with using(gpu), load(tmp_path, slots=16) as model:
+        traffic = traffic_of(model, lambda: assert_runs(model, expected))
+    assert traffic.gpu_hits > 0 < traffic.ram_hits
+    assert not traffic.bytes_to_gpu
+
+
+@pytest.mark.parametrize("layers", [1, 2, 4])
+def test_tapped_layers_come_in_order_from_either_side(tiny, gpu, load, monkeypatch, layers):
+    reference, tapped, decoder = tiny("qwen3_next"), (3, 0, 2), runtime.Runtime.decoder
+    states = reference.reference(torch.tensor([TOKEN_IDS]), output_hidden_states=True).hidden_states
+    expected = torch.cat([states[layer][0] for layer in tapped], 1).detach().numpy()
+    monkeypatch.setattr(runtime.Runtime, "decoder", lambda self, _: decoder(self, tapped))
+    with using(gpu), load(reference.folder, layers=layers) as model:
+        backend = model._engine.runner.backend
+        state = backend.new_state()
+        assert_close(backend.forward(state, TOKEN_IDS[:47], 0, 0).reported, expected[:47])
+        saved = state.save()
+        for token in (7, TOKEN_IDS[47]):
+            state.restore(saved)
+            last = backend.forward(state, [token], 47, 1)
+    assert_close(last.reported, expected[47:], 0.05)
+    assert_close(last.logits, reference.logits()[47:], 0.05)
+
+
 def test_a_prompt_of_several_chunks_then_decoding_across_recordings(tiny, gpu, load):
     reference = tiny("gpt_oss", max_position_embeddings=2048)
     expected = reference.logits(LONG_IDS[:1028])
@@ -155,6 +184,17 @@ def test_stats_count_each_use_once_and_weights_stay_readable(tiny, gpu, load):
     assert stats.gpu_hits > 0
     assert stats.gpu_hits + stats.ram_hits == 10 * 2 * 2  # tokens, layers, choices
     np.testing.assert_array_equal(head, reference.reference.lm_head.weight.detach())
+
+
+def test_drafts_and_reused_prefixes_keep_the_tokens(tiny, gpu, load):
+    reference, prompt = tiny("qwen3_next"), TOKEN_IDS[:20]
+    with using(gpu), load(reference.folder, draft=reference.folder) as model:
+        for _ in range(2):
+            reply = model.generate(prompt, max_new_tokens=12, temperature=0, ignore_eos=True)
+            prompt = prompt + reply.token_ids
+    assert reply.stats.cached_tokens > 0
+    logits = reference.logits(prompt)[19:-1, :300]
+    assert (logits[range(24), prompt[20:]] > logits.max(1) - 0.05).mean() > 0.9  # greedy, but for rounding
 
 
 def test_decoding_replays_one_recording_and_waits_once_for_each_layer_of_experts(tiny, load):

@@ -53,6 +53,12 @@ def test_long_texts_agree_with_transformers_also_after_going_far_back(tiny, monk
             assert model.generate(LONG_IDS[:length], max_new_tokens=1).token_ids == [logits[length - 1, :300].argmax()]
 
 
+def test_the_callers_torch_settings_change_nothing(tiny):
+    path, expected = tiny("qwen3_next").folder, tiny("qwen3_next").logits()
+    with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode(), load(path) as model:
+        assert_close(model.logits(TOKEN_IDS), expected)
+
+
 @pytest.fixture(params=[None, emulated, pytest.param(real, marks=pytest.mark.cuda)], ids=["cpu", "emulated", "cuda"])
 def leaves_of(request):
     def get(path):

@@ -1,7 +1,7 @@
 """Checks a checkpoint against a machine, plans it, and starts its back end."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,9 @@ from hybridload import _native, system
 from hybridload.backends.backend import Backend
 from hybridload.backends.native.backend import NativeBackend
 from hybridload.backends.native.experts import ExpertStore
+from hybridload.backends.split import SplitBackend
 from hybridload.checkpoint.parts import Parts
+from hybridload.decoder.decoder import Decoder
 from hybridload.decoder.ops import Ops
 from hybridload.errors import BudgetError, UnavailableError
 from hybridload.formats.stored import MappedFile
@@ -91,6 +93,20 @@ class Runtime:
         from hybridload.backends.torch.backend import TorchBackend
 
         return TorchBackend(self.leaves, forward)
+
+    def decoder(self, tapped: Sequence[int] = ()) -> Backend:
+        """Layers that do not fit the GPU run as a native program, which is as fast as they can be on the CPU."""
+        spec, context, depth = self.parts.spec, self.plan.context, len(self.parts.spec.layers)
+
+        def forward(layers: range) -> Forward:
+            return lambda ops: Decoder(ops, spec, context).run(tapped, layers)
+
+        if self.plan.gpu_layers in (0, depth):
+            return self.backend(forward(range(depth)))
+        boundary = depth - self.plan.gpu_layers
+        early = replace(self.parts, spec=replace(spec, layers=spec.layers[:boundary]))
+        on_cpu = NativeBackend(early, self.plan, self.machine, self.experts, forward(range(boundary)))
+        return SplitBackend(on_cpu, self.backend(forward(range(boundary, depth))), boundary, tapped, spec.hidden)
 
 
 def start(

@@ -48,7 +48,7 @@ class Plan:
     ram: Tier
     disk: Tier
     bytes_per_token: int  # of weights, read in decoding
-    gpu_layers: int = 0  # the first so many layers have their dense weights and their state on the GPU
+    gpu_layers: int = 0  # the last so many layers have their dense weights and their state on the GPU
     sequences: int = 1  # conversations whose caches are kept
 
     def __str__(self) -> str:
@@ -59,7 +59,7 @@ class Plan:
                     f"{name:5}"
                     + "".join(f"{format_size(size) if size else '-':>11}" for size in (*astuple(tier), tier.total))
                 )
-        where = f"{self.device} ({self.gpu_layers} layers)" if self.gpu_layers else self.device
+        where = f"{self.device} (last {self.gpu_layers} layers)" if self.gpu_layers else self.device
         heading = (
             f"{self.backend} back end on {where}, {self.threads} threads, context {self.context:,} ({self.kv_type})"
         )
@@ -138,10 +138,10 @@ def _ram_tiers(
     spec: Spec, weights: Weights, request: Request, gpu_layers: int, limit: int
 ) -> tuple[int, int, Tier, Tier]:
     """Returns the context, the number of sequences, and the tiers of RAM and disk."""
-    on_cpu, dense = replace(spec, layers=spec.layers[gpu_layers:]), weights.dense
-    eager_on_cpu = request.backend == "torch" and bool(on_cpu.layers)
+    cpu_layers, dense = len(spec.layers) - gpu_layers, weights.dense
+    on_cpu, eager_on_cpu = replace(spec, layers=spec.layers[:cpu_layers]), request.backend == "torch" and not gpu_layers
     if gpu_layers:  # the embedding is looked up on the host
-        dense = sum(weights.dense_by_layer[gpu_layers:]) + (weights.embedding or weights.head)
+        dense = sum(weights.dense_by_layer[:cpu_layers]) + (weights.embedding or weights.head)
 
     def state_at(context: int) -> int:
         own = footprint.sequence_bytes(on_cpu, context, request.kv_type) + eager_on_cpu * footprint.mask_bytes(context)
@@ -186,17 +186,17 @@ def _ram_tiers(
 def _gpu_tier(spec: Spec, weights: Weights, request: Request, budget: int, limit: int) -> tuple[int, int, Tier]:
     """Returns the context, the number of layers on the GPU, and its tier.
 
-    The head comes first, then layers in order, each with its state. Experts get what is left, as a cache.
+    The head comes first, then layers from the last one back, each with its state. Experts get what is left, as a cache.
     """
     scratch = footprint.eager_scratch_bytes(spec) + TRANSIT_SLOTS * slot_bytes(weights) * bool(weights.experts)
     short = request.context or min(limit, SHORT_CONTEXT)
 
     def state_at(context: int, layers: int) -> int:
-        on_gpu = replace(spec, layers=spec.layers[:layers])
+        on_gpu = replace(spec, layers=spec.layers[-layers:])
         return footprint.sequence_bytes(on_gpu, context, request.kv_type) + footprint.mask_bytes(context)
 
     def dense(layers: int) -> int:
-        return weights.head + sum(weights.dense_by_layer[:layers])
+        return weights.head + sum(weights.dense_by_layer[-layers:])
 
     layers = largest_fitting(len(spec.layers), lambda count: dense(count) + state_at(short, count), budget - scratch)
     if not layers:

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hybridload import system
 from hybridload.backends.backend import Output, Traffic
 from hybridload.backends.torch import replay
 from hybridload.backends.torch.gpu import HOST, Gpu, Step, first_line
@@ -28,16 +27,18 @@ class _Recording:
 
 class TorchState:
     def __init__(self, leaves: Leaves) -> None:
-        spec, plan = leaves.parts.spec, leaves.plan
-        mixers = [layer.mixer for layer in spec.layers]
-        sizes = [state_bytes(mixer, plan.context, plan.kv_type) for mixer in mixers]
+        spec, plan, place = leaves.parts.spec, leaves.plan, leaves.gpu or HOST
+        mixers = {layer: spec.layers[layer].mixer for layer in leaves.gpu_layers or range(len(spec.layers))}
+        sizes = {layer: state_bytes(mixer, plan.context, plan.kv_type) for layer, mixer in mixers.items()}
         try:
-            self.buffers = [leaves.place(f"blk.{layer}.").reserve(size) for layer, size in enumerate(sizes)]
+            self.buffers = {layer: place.reserve(size) for layer, size in sizes.items()}
         except (OSError, OverflowError, torch.OutOfMemoryError):
-            message = f"There is no room for a KV cache of {format_size(sum(sizes))}. Pass a smaller `context`."
-            raise BudgetError(message, needed=sum(sizes), budget=system.available_memory()) from None
-        self._bounded = [buffer for buffer, mixer in zip(self.buffers, mixers) if is_bounded(mixer, plan.context)]
-        self._on_gpu = self.buffers[: plan.gpu_layers]
+            needed = sum(sizes.values())
+            message = f"There is no room for a KV cache of {format_size(needed)}. Pass a smaller `context`."
+            raise BudgetError(message, needed=needed, budget=(plan.gpu if leaves.gpu else plan.ram).kv_cache) from None
+        self._bounded = [self.buffers[layer] for layer, mixer in mixers.items() if is_bounded(mixer, plan.context)]
+        # A replay reads past the last position, where an earlier text must not leave a NaN.
+        self._cleared = list(self.buffers.values()) if leaves.gpu else self._bounded
         self.rewind_limit = rewind_limit(spec, plan.context)
         self.recording: _Recording | None = None
 
@@ -47,8 +48,8 @@ class TorchState:
     def restore(self, saved: list[Tensor] | None) -> None:
         for buffer, copy in zip(self._bounded, saved or ()):
             buffer.copy_(copy)
-        if not saved:  # a replay reads past the last position, where a NaN must not linger
-            for buffer in (*self._bounded, *self._on_gpu):
+        if saved is None:
+            for buffer in self._cleared:
                 buffer.zero_()
 
 
@@ -58,18 +59,16 @@ def _rounded_reach(positions: int) -> int:
     return -(-positions // step) * step
 
 
-def _as_array(value: Value) -> Floats:
-    return value.place.to_host(value.tensor).flatten(1).numpy()
-
-
 class TorchBackend:
+    """With a GPU, `forward` runs just the layers that are on it."""
+
     def __init__(self, leaves: Leaves, forward: Callable[[Ops[Value]], None]) -> None:
         self._leaves, self._forward = leaves, forward
         self._constants: dict[Hashable, Tensor] = {}
         self._replays = False
-        if leaves.gpu:
-            self.forward(self.new_state(), [0], 0, 1)  # makes every leaf, which uploads the dense weights
-            self._replays = leaves.all_on_gpu
+        if leaves.gpu:  # a first pass makes every leaf, which uploads the dense weights
+            self.forward(self.new_state(), [0], 0, 1, np.zeros((1, leaves.parts.spec.hidden), np.float32))
+            self._replays = True
 
     def new_state(self) -> TorchState:
         return TorchState(self._leaves)
@@ -110,10 +109,7 @@ class TorchBackend:
         try:
             # The caller's thread may be in the middle of training something.
             with torch.no_grad(), torch.autocast((self._leaves.gpu or HOST).device.type, enabled=False):
-                ops = self._run(state, Inputs(token_ids, position, features), wanted)
-                assert ops.logits is not None, "a pass has a result"
-                reported = np.hstack([_as_array(value) for value in ops.reported]) if ops.reported else None
-                return Output(_as_array(ops.logits), reported)
+                return self._run(state, Inputs(token_ids, position, features), wanted).output()
         except torch.OutOfMemoryError as error:
             message = f"The GPU ran out of memory ({first_line(error)}). Pass a smaller `vram` or `context`."
             raise BudgetError(message, needed=None, budget=self._leaves.plan.gpu.total, option="vram") from None

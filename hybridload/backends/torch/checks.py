@@ -26,7 +26,7 @@ def _agrees(staging: Staging, layout: Layout) -> bool:
     if not expected.isfinite().all():  # the file's fault, which running it reports
         return True
     matrix = Matrices.upload(staging, [Layout(layout.tensor, rows)])
-    x = torch.cos(torch.arange(expected.shape[1], dtype=torch.float32))[None]
+    x = torch.cos(torch.arange(expected.shape[1], dtype=torch.float32, device="cpu"))[None]
     for dtype in (torch.float32, torch.float16):
         values, limits = gpu.to_host(matrix.dequantize(range(len(rows)), dtype))[0].float(), torch.finfo(dtype)
         if not (values - expected).abs().max() <= 4 * limits.eps * (expected.abs().max() + limits.tiny):

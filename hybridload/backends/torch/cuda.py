@@ -48,7 +48,7 @@ class CudaGpu(Gpu):
 
     def pin(self, size: int) -> Tensor:
         with torch.cuda.device(self.device):
-            return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def launch(self, kernel: str, *arguments: Any) -> None:
         addressed = (each.data_ptr() if isinstance(each, Tensor) else each for each in arguments)

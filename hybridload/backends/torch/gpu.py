@@ -21,9 +21,6 @@ class Place:
 
     device = torch.device("cpu")
 
-    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.zeros(shape, dtype=dtype)
-
     def reserve(self, size: int) -> Tensor:
         """Zeroed bytes, which the host commits only as they are written."""
         return torch.from_numpy(system.reserve(size))
@@ -105,7 +102,7 @@ class Gpu(Place, ABC):
         return result
 
     def to_host(self, tensor: Tensor) -> Tensor:
-        result = torch.empty(tensor.shape, dtype=tensor.dtype)
+        result = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         self.copy(result, tensor.contiguous())
         self.mark().synchronize()
         return result
@@ -116,7 +113,7 @@ class Gpu(Place, ABC):
             return self.pin(size)
         except RuntimeError as error:
             self.warn("Memory cannot be pinned, so copies to the GPU are slower", error)
-            return torch.empty(size, dtype=torch.uint8)
+            return HOST.reserve(size)
 
     def warn(self, consequence: str, error: Exception) -> None:
         """Only the first setback is a warning: the others tend to have the same cause."""

@@ -27,6 +27,12 @@ from hybridload.errors import OptionError
 _BATCHED_VALUES = 2**28
 
 
+def packings_of(store: ExpertStore, names: Sequence[str]) -> list[Packing]:
+    """Of the three matrices; or none, if the experts differ in type."""
+    packings = [packing for name in names if (packing := Packing.of(store.layouts(name)))]
+    return packings if len(packings) == len(names) else []
+
+
 class HybridBank(Bank):
     def __init__(
         self, layer: int, on_cpu: HostBank, store: ExpertStore, packings: Sequence[Packing], slots: ExpertSlots
@@ -41,7 +47,7 @@ class HybridBank(Bank):
         ]
         self._biases = [self._stacked_bias(name) for name in self.names]
         values = sum(packing.form.rows * packing.form.columns for packing in packings)
-        self.most_batched = max(FEW_TOKENS, _BATCHED_VALUES // values)  # tokens of one expert
+        self.most_batched = max(FEW_TOKENS, _BATCHED_VALUES // max(values, 1))  # tokens of one expert
         self.crossover = math.inf  # the tokens from which an expert is worth copying
 
     def _stacked_bias(self, name: str) -> Tensor | None:
@@ -64,6 +70,12 @@ class HybridBank(Bank):
             if kept is not None:
                 self.slots.residency.keep(self.layer, number, slot)
             yield number, slot
+
+    def adapt(self, missed: NDArray[np.intp]) -> None:
+        """Sends at most one of the CPU's experts for later passes, so that copying never crowds out computing."""
+        number = self.slots.residency.hottest(self.layer, missed)[0]
+        if self.slots.residency.vacate_for(self.layer, number) is not None:
+            list(self.send([number]))
 
     def _chain(self, x: Tensor, product: Callable[[int, Tensor], Tensor], numbers: Tensor | int) -> Tensor:
         def biased(index: int, inputs: Tensor) -> Tensor:
@@ -102,6 +114,16 @@ class HybridBank(Bank):
     def forward(self, x: Tensor, numbers: Tensor, weights: Tensor) -> Tensor:
         with self.slots.turn:
             return super().forward(x, numbers, weights)
+
+
+class ImmovableBank(HybridBank):
+    """Its experts have no one form for the kernels to take, so the CPU's share is all of them."""
+
+    def adapt(self, missed: NDArray[np.intp]) -> None:
+        """None is ever sent."""
+
+    def batched(self, x: Tensor, choices: Tensor, slots: Tensor) -> Tensor:
+        return torch.zeros_like(x)
 
 
 class _Work:
@@ -151,7 +173,7 @@ class _Work:
             choices[:, 0] = np.where(np.append(is_left, False)[self._numbers], self._numbers, -1)
             self._host_rest.copy_(bank.on_cpu.mix(self._host_inputs.numpy()[:, : self._x.shape[1]], choices))
             self._gpu.copy(self.rest, self._host_rest)
-            self._adapt(np.flatnonzero(is_left))
+            bank.adapt(np.flatnonzero(is_left))
         else:
             self.rest.zero_()
         if singles is not None:
@@ -176,10 +198,3 @@ class _Work:
         for number, slot in bank.send(self._slots.residency.hottest(bank.layer, sent), is_use=True):
             run(number, slot)
         return mixed
-
-    def _adapt(self, missed: NDArray[np.intp]) -> None:
-        """Sends at most one of the CPU's experts for later passes, so that copying never crowds out computing."""
-        residency, layer = self._slots.residency, self._bank.layer
-        number = residency.hottest(layer, missed)[0]
-        if residency.vacate_for(layer, number) is not None:
-            list(self._bank.send([number]))

@@ -16,14 +16,14 @@ from hybridload.backends.torch import checks
 from hybridload.backends.torch.expert_slots import ExpertSlots
 from hybridload.backends.torch.gpu import HOST, Gpu, Place, first_line
 from hybridload.backends.torch.host import Embedding, HostBank, HostLinear, HostStack
-from hybridload.backends.torch.hybrid import HybridBank
+from hybridload.backends.torch.hybrid import HybridBank, ImmovableBank, packings_of
 from hybridload.backends.torch.matrices import GpuLinear, GpuStack
-from hybridload.backends.torch.packing import Packing
 from hybridload.backends.torch.products import Bank, Linear, Stack
 from hybridload.backends.torch.staging import Staging
 from hybridload.checkpoint.parts import Parts
 from hybridload.errors import HybridLoadError, UnavailableError
 from hybridload.formats.stored import Floats
+from hybridload.planning.footprint import eager_scratch_bytes
 from hybridload.planning.plan import Plan
 from hybridload.schema.blocks import Experts
 from hybridload.views import View
@@ -42,6 +42,7 @@ class Leaves:
         self, parts: Parts, plan: Plan, machine: _native.Machine, experts: ExpertStore, gpu: Gpu | None
     ) -> None:
         self.parts, self.plan, self.gpu, self._machine, self._store = parts, plan, gpu, machine, experts
+        self.gpu_layers = range(len(parts.spec.layers) - plan.gpu_layers, len(parts.spec.layers))
         self._staging: Staging | None = None
         self._slots: ExpertSlots | None = None
         self._linears: dict[str, Linear] = {}
@@ -52,13 +53,7 @@ class Leaves:
     def place(self, name: str) -> Place:
         """Of a part, or of a layer's prefix. What belongs to no layer is with the head."""
         layer = layer_of(name)
-        return self.gpu if self.gpu and (layer is None or layer < self.plan.gpu_layers) else HOST
-
-    @property
-    def all_on_gpu(self) -> bool:
-        """Whether the CPU has nothing to compute but its share of the hybrid banks."""
-        hybrid = all(isinstance(bank, HybridBank) for bank in self._banks.values())
-        return hybrid and self.plan.gpu_layers == len(self.parts.spec.layers)
+        return self.gpu if self.gpu and (layer is None or layer in self.gpu_layers) else HOST
 
     def _staging_for(self, name: str) -> Staging | None:
         assert self._staging or not self.gpu, "fill_gpu comes first"
@@ -105,7 +100,7 @@ class Leaves:
             with torch.no_grad():
                 self._staging = Staging(gpu, self._machine)
                 checks.check_types(self._staging, self.parts)
-                room = gpu.empty(tier.dense + tier.kv_cache + tier.scratch, dtype=torch.uint8)
+                room = gpu.empty(tier.dense + tier.kv_cache + eager_scratch_bytes(self.parts.spec), dtype=torch.uint8)
                 banks = self._make_hybrid_banks(self._staging)
                 del room  # torch keeps it for the allocations that follow
                 self._fill_slots(banks)
@@ -116,22 +111,24 @@ class Leaves:
             raise UnavailableError(f"{message} Pass a smaller `vram`, or device='cpu'.", device=gpu.name) from None
 
     def _make_hybrid_banks(self, staging: Staging) -> list[HybridBank]:
-        """A bank whose experts differ in type stays on the CPU."""
-        spec, movable = self.parts.spec, {}
-        for layer, each in enumerate(spec.layers[: self.plan.gpu_layers]):
-            if isinstance(each.feed_forward, Experts):
-                self._banks[layer] = bank = self._host_bank(layer)
-                packings = [Packing.of(self._store.layouts(name)) for name in bank.names]
-                if None not in packings:
-                    movable[layer] = bank, [packing for packing in packings if packing]
-        if not movable:
+        """Returns those whose experts can move."""
+        spec = self.parts.spec
+        layers = [layer for layer, each in enumerate(spec.layers) if isinstance(each.feed_forward, Experts)]
+        on_cpu = {layer: self._host_bank(layer) for layer in layers}  # all, so that the store has them in order
+        packings = {
+            layer: packings_of(self._store, on_cpu[layer].names) for layer in layers if layer in self.gpu_layers
+        }
+        if not packings:
             return []
-        size = max(sum(packing.form.size for packing in packings) for _, packings in movable.values())
-        count = min(sum(bank.count for bank, _ in movable.values()), self.plan.gpu.experts // size)
-        slots = self._slots = ExpertSlots(staging, spec, count, size)
-        banks = [HybridBank(layer, bank, self._store, packings, slots) for layer, (bank, packings) in movable.items()]
+        size = max(sum(packing.form.size for packing in each) for each in packings.values())
+        movable = sum(on_cpu[layer].count for layer, each in packings.items() if each)
+        slots = self._slots = ExpertSlots(staging, spec, min(movable, self.plan.gpu.experts // max(size, 1)), size)
+        banks = [
+            (HybridBank if each else ImmovableBank)(layer, on_cpu[layer], self._store, each, slots)
+            for layer, each in packings.items()
+        ]
         self._banks.update((bank.layer, bank) for bank in banks)
-        return banks
+        return [bank for bank in banks if packings[bank.layer]]
 
     def _fill_slots(self, banks: Sequence[HybridBank]) -> None:
         """Before any routing is known, each layer gets an equal share."""

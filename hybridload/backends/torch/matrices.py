@@ -98,7 +98,8 @@ class GpuStack(Stack):
     def __init__(self, staging: Staging, views: Sequence[View]) -> None:
         self.place = staging.gpu
         self._matrices = Matrices.upload(staging, [runnable_layout(view, in_order=True) for view in views])
-        self._slots = self.place.from_host(torch.arange(len(views), dtype=torch.int32).repeat(FEW_TOKENS)[:, None])
+        heads = np.tile(np.arange(len(views), dtype=np.int32), FEW_TOKENS)
+        self._slots = self.place.from_host(torch.from_numpy(heads[:, None]))
 
     def forward(self, x: Tensor) -> Tensor:
         (tokens, heads, _), rows = x.shape, self._matrices.form.rows

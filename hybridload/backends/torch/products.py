@@ -57,7 +57,7 @@ def _apply(leaf: "Linear | Bank", columns: int, x: Tensor, *others: Tensor) -> T
         raise OptionError(f"The input is {x.shape[-1]} wide, and the weight takes {columns}.", width=columns)
     flat = [each.reshape(-1, each.shape[-1]).to(leaf.place.device, torch.float32) for each in (x, *others)]
     if any(each.requires_grad for each in flat) or torch.is_autocast_enabled(leaf.place.device.type):
-        result: Tensor = _Differentiated.apply(leaf, *flat)
+        result: Tensor = _Differentiated.apply(leaf, *flat)  # type: ignore[no-untyped-call]
     else:
         result = leaf.forward(*flat)
     return result.view(*x.shape[:-1], result.shape[1]).to(x.device, x.dtype)
