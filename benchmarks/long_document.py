@@ -2,7 +2,7 @@
 
     python benchmarks/long_document.py granite-Q4_K_M.gguf --llama-bench llama.cpp/build/bin/llama-bench
 
-Further flags go to llama-bench. Where they list several values, its best result counts.
+Further flags, such as `-fa on --repack 0`, go to llama-bench. Where they list several values, its best result counts.
 The document is the start of Python's language reference.
 """
 

@@ -1,6 +1,5 @@
 """Lays a checkpoint out as a folder: for transformers, or in ktransformers' merged layout."""
 
-import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -72,11 +71,12 @@ def _float_output(name: str, entry: Entry, weight: Weight, usual: TensorType, op
 
 def _tokenizer_file(tokenizer: Tokenizer) -> File:
     """Without the tokens that a GGUF lists for the padding at the end, which must never be sampled."""
-    document = json.loads(tokenizer._standalone().to_str())
-    vocabulary, last = document["model"]["vocab"], tokenizer._size - 1
-    while vocabulary.pop(padding_token(last), None) is not None:
-        last -= 1
-    return File("tokenizer.json", json.dumps(document, ensure_ascii=False).encode())
+    data, kept = tokenizer._standalone().to_str().encode(), tokenizer._size
+    while tokenizer._pipeline.id_to_token(kept - 1) == padding_token(kept - 1):
+        kept -= 1
+    # The vocabulary is in the order of its ids. Parsing a large one to edit it would take 150 MiB.
+    padding = "".join(f',"{padding_token(index)}":{index}' for index in range(kept, tokenizer._size))
+    return File("tokenizer.json", data.replace(padding.encode(), b"", 1))
 
 
 def _text_files(checkpoint: Checkpoint) -> Iterator[File]:
