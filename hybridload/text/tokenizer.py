@@ -131,7 +131,10 @@ class Tokenizer:
 
     def _standalone(self) -> tokenizers.Tokenizer:
         """A copy of the pipeline that adds the start and end tokens itself."""
-        pipeline, settings = tokenizers.Tokenizer.from_str(self._pipeline.to_str()), self._settings
+        own, settings = self._pipeline, self._settings
+        pipeline = tokenizers.Tokenizer(own.model)  # shared: a copy of a large vocabulary takes 200 MiB
+        pipeline.normalizer, pipeline.pre_tokenizer, pipeline.decoder = own.normalizer, own.pre_tokenizer, own.decoder
+        pipeline.add_tokens([token for _, token in sorted(self._added.items())])
         before, after = ([pipeline.id_to_token(each) for each in ids] for ids in (settings.before, settings.after))
         pipeline.post_processor = processors.TemplateProcessing(
             single=[*before, "$A", *after],

@@ -52,17 +52,20 @@ void weigh_tile(const float* weights, int queries, ValueRows values, float* outp
     }
   }
   Floats sums[kQueries][kVectors] = {};
-  for (int position = 0; position < values.positions; ++position) {
+  for (int64_t position = 0; position < values.positions; ++position) {
     const uint8_t* row = values.data + position * values.row_bytes;
+    Floats value[kVectors];
   HL_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
       const int column = values.first_column + vector * kLanes;
       if (vector * kLanes % kGroup == 0) {
         __builtin_prefetch(row + column / kGroup * Type::kBytes + 32 * values.row_bytes);
       }
-      const Floats value = load_values(Type{}, row, column);
-      HL_UNROLL for (int query = 0; query < kQueries; ++query) {
-        const Floats weight = broadcast(weights[query * kSegment + position]);
-        sums[query][vector] = fma(value, weight, sums[query][vector]);
+      value[vector] = load_values(Type{}, row, column);
+    }
+    HL_UNROLL for (int query = 0; query < kQueries; ++query) {
+      const Floats weight = broadcast(weights[query * kSegment + position]);
+      HL_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+        sums[query][vector] = fma(value[vector], weight, sums[query][vector]);
       }
     }
   }
@@ -76,15 +79,19 @@ void weigh_tile(const float* weights, int queries, ValueRows values, float* outp
 template <class Type>
 void weigh_values(const float* weights, int queries, const uint8_t* values,
                          int64_t row_bytes, int positions, int width, float* output) {
-  for (int column = 0; column < width;) {
-    const bool wide = width - column >= kValueVectors * kLanes;
-    const auto weigh = wide ? weigh_tile<Type, kValueVectors> : weigh_tile<Type, 2>;
-    for (int query = 0; query < queries; query += 6) {
-      weigh(weights + query * kSegment, queries - query, {values, row_bytes, positions, column},
-            output + query * width + column, width);
+  const auto weigh_columns = [&](auto weigh, int vectors, int column) {
+    for (; width - column >= vectors * kLanes; column += vectors * kLanes) {
+      for (int query = 0; query < queries; query += 6) {
+        weigh(weights + query * kSegment, queries - query, {values, row_bytes, positions, column},
+              output + query * width + column, width);
+      }
     }
-    column += (wide ? kValueVectors : 2) * kLanes;
-  }
+    return column;
+  };
+  // Few queries leave registers for more columns, and need them to hide the latency of the sums.
+  int done = queries <= 2 ? weigh_columns(weigh_tile<Type, 2 * kValueVectors, 2>, 2 * kValueVectors, 0) : 0;
+  done = weigh_columns(weigh_tile<Type, kValueVectors>, kValueVectors, done);
+  weigh_columns(weigh_tile<Type, 2>, 2, done);
 }
 
 using WeighValues = decltype(TypeKernels::weigh_values);

@@ -20,11 +20,15 @@ struct Dot<CodeGroup<kCoding>> {
   using Sum = ByteDot<kCoding.max_code>;
   static constexpr Encoding kEncoding = Encoding::kInt8;
 
-  HL_INLINE static Group prepare(Group group) {
-    if constexpr (Sum::kSigned) {
-    HL_UNROLL for (Words& codes : group.codes) codes ^= 0x80808080u;
+  // Copies a vector at a time, since GCC moves a whole struct in small pieces.
+  HL_INLINE static void prepare(const Group& group, Group& place) {
+    HL_UNROLL for (int word = 0; word < 8; ++word) {
+      place.codes[word] = group.codes[word] ^ (Sum::kSigned ? 0x80808080u : 0);
     }
-    return group;
+    HL_UNROLL for (int span = 0; span < Group::kSpans; ++span) {
+      place.scale[span] = group.scale[span];
+      if constexpr (kCoding.has_min) place.min[span] = group.min[span];
+    }
   }
 
   HL_INLINE static void rescale(Group& group, Floats factor) {
@@ -100,7 +104,9 @@ struct Dot<FloatGroup> {
   using Input = FloatInput;
   static constexpr Encoding kEncoding = Encoding::kFloat;
 
-  HL_INLINE static const Group& prepare(const Group& group) { return group; }
+  HL_INLINE static void prepare(const Group& group, Group& place) {
+ HL_UNROLL for (int at = 0; at < kGroup; ++at) place.values[at] = group.values[at];
+}
 
   HL_INLINE static void rescale(Group& group, Floats factor) {
     HL_UNROLL for (Floats& values : group.values) values *= factor;

@@ -17,7 +17,7 @@ constexpr int kTileRows = 2 * kLanes;
 class Prefetcher {
  public:
   HL_INLINE Prefetcher(const void* start, int64_t bytes, int steps)
-      : next_(reinterpret_cast<uintptr_t>(start) + kLead), stride_((bytes + steps - 1) / steps) {}
+      : next_(reinterpret_cast<uintptr_t>(start)), stride_((bytes + steps - 1) / steps) {}
 
   HL_INLINE void step() {
     for (int64_t at = 0; at < stride_; at += 64) {
@@ -27,9 +27,6 @@ class Prefetcher {
   }
 
  private:
-  // A tile begins by touching all its rows, so its last bytes must be asked for well before that.
-  static constexpr int kLead = 6144;
-
   uintptr_t next_;  // may run past the mapping, which a prefetch ignores
   int64_t stride_;
 };
@@ -40,8 +37,15 @@ HL_INLINE const uint8_t* row_start(const Matrix& matrix, int row) {
   return matrix.data + (matrix.first + int64_t{row} * matrix.step) * matrix.row_bytes;
 }
 
-HL_INLINE Prefetcher prefetch_rows(const Matrix& matrix, int row, int rows, int steps) {
-  return Prefetcher(row_start(matrix, row), rows * matrix.step * matrix.row_bytes, steps);
+// What follows a matrix is often an expert that nobody chose, so the last tile asks for itself.
+HL_INLINE const uint8_t* after_tile(const Matrix& matrix, int row, int rows) {
+  return row + rows < matrix.rows ? row_start(matrix, row + rows) + kPrefetchLead
+                                  : row_start(matrix, row);
+}
+
+// Nobody may have asked for a call's first tile. In order, it comes far faster than side by side.
+HL_INLINE void prefetch_first_tile(const Matrix& matrix, int row, int rows) {
+  Prefetcher(row_start(matrix, row), rows * matrix.row_bytes + kPrefetchLead, 1).step();
 }
 
 // Decoders read whole blocks in every lane. So the last rows of a matrix, and rows of floats that
@@ -62,7 +66,7 @@ HL_INLINE Blocks blocks_of(const Matrix& matrix, int row, int rows, uint8_t* spa
   return {Strided(start, stride)};
 }
 
-// Calls consume(group) for each group of columns of up to kLanes rows.
+// Calls consume(write) for each group of columns of up to kLanes rows. write(place) puts it there.
 template <class Type>
 HL_INLINE void decode_rows(const Matrix& matrix, int row, int rows, uint8_t* spare, auto consume) {
   using Product = Dot<typename Type::Group>;
@@ -78,9 +82,10 @@ HL_INLINE void decode_rows(const Matrix& matrix, int row, int rows, uint8_t* spa
       }
     }
     Type::decode(blocks, [&](const typename Type::Group& decoded) HL_LAMBDA {
-      typename Type::Group group = Product::prepare(decoded);
-      if constexpr (Type::kScaleGrid) Product::rescale(group, factor);
-      consume(group);
+      consume([&](typename Type::Group& place) HL_LAMBDA {
+        Product::prepare(decoded, place);
+        if constexpr (Type::kScaleGrid) Product::rescale(place, factor);
+      });
     });
   }
 }
@@ -91,6 +96,7 @@ void multiply_in_registers(const Matrix& matrix, int first_row, int rows, const 
                            uint8_t* spare) {
   using Product = Dot<typename Type::Group>;
   constexpr int kGroupBytes = kLanes * Type::kBytes * kGroup / Type::kValues;
+  prefetch_first_tile(matrix, first_row, kLanes);
   for (int done = 0; done < rows; done += kLanes) {
     const int row = first_row + done, lanes = least(kLanes, rows - done);
     const typename Product::Input* inputs[kTokens];
@@ -98,10 +104,12 @@ void multiply_in_registers(const Matrix& matrix, int first_row, int rows, const 
       inputs[token] = reinterpret_cast<const typename Product::Input*>(
           batch.inputs[least(token, batch.tokens - 1)]);
     }
-    Prefetcher ahead(row_start(matrix, row + kLanes), kGroupBytes, 1);
+    Prefetcher ahead(after_tile(matrix, row, kLanes), kGroupBytes, 1);
     Floats totals[kTokens][1] = {};
     int index = 0;
-    decode_rows<Type>(matrix, row, lanes, spare, [&](const auto& group) HL_LAMBDA {
+    decode_rows<Type>(matrix, row, lanes, spare, [&](auto write) HL_LAMBDA {
+      typename Type::Group group;
+      write(group);
       ahead.step();
       Product::accumulate(&group, inputs, index++, totals);
     });
@@ -166,15 +174,14 @@ void multiply(const Matrix& matrix, int first_row, int rows, const Batch& batch,
   const int groups = groups_of(matrix);
   for (int done = 0; done < rows; done += kTileRows) {
     const int row = first_row + done, height = least(kTileRows, rows - done);
-    Prefetcher ahead =
-        prefetch_rows(matrix, row + kTileRows, kTileRows, (2 + passes_of(batch)) * groups);
+    Prefetcher ahead(after_tile(matrix, row, kTileRows), kTileRows * matrix.step * matrix.row_bytes, (2 + passes_of(batch)) * groups);
     for (int vector = 0; vector < 2; ++vector) {
       const int skipped = least(vector * kLanes, height - 1);
       auto* next = tile + vector;
       decode_rows<Type>(matrix, row + skipped, least(kLanes, height - skipped), reinterpret_cast<uint8_t*>(tile + 2 * groups),
-                        [&](const auto& group) HL_LAMBDA {
+                        [&](auto write) HL_LAMBDA {
                           ahead.step();
-                          *next = group;
+                          write(*next);
                           next += 2;
                         });
     }

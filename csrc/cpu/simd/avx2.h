@@ -11,6 +11,7 @@ namespace hybridload::HL_TARGET {
 constexpr int kRegisterTokens = 2;
 constexpr int kTileTokens = 4;
 constexpr int kValueVectors = 2;
+constexpr int kPrefetchLead = 1024;
 
 HL_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 

@@ -18,6 +18,7 @@ namespace hybridload::HL_TARGET {
 constexpr int kRegisterTokens = 4;
 constexpr int kTileTokens = 6;
 constexpr int kValueVectors = 4;
+constexpr int kPrefetchLead = 6144;
 
 HL_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 

@@ -11,6 +11,7 @@ namespace hybridload::HL_TARGET {
 constexpr int kRegisterTokens = 4;
 constexpr int kTileTokens = 5;
 constexpr int kValueVectors = 4;
+constexpr int kPrefetchLead = 1024;
 
 HL_INLINE Floats fma(Floats a, Floats b, Floats c) {
   return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);

@@ -11,6 +11,10 @@ constexpr int kRegisterTokens = 1;  // tokens that are multiplied while the weig
 constexpr int kTileTokens = 2;      // tokens that pass two vectors of rows together
 constexpr int kValueVectors = 2;    // vectors of a cached value that six queries weigh together
 
+// A tile begins by touching all its rows, so its last bytes must be asked for this much before
+// that. On x86 the distance is the best of those measured.
+constexpr int kPrefetchLead = 1024;
+
 HL_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
 // Converts the f16 in the low half of each word.

@@ -27,7 +27,9 @@ struct Dot<PairGroup> {
   using Input = BfloatInput;
   static constexpr Encoding kEncoding = Encoding::kBfloat;
 
-  HL_INLINE static const PairGroup& prepare(const PairGroup& group) { return group; }
+  HL_INLINE static void prepare(const PairGroup& group, PairGroup& place) {
+ HL_UNROLL for (int at = 0; at < kGroup / 2; ++at) place.pairs[at] = group.pairs[at];
+}
 
   template <int kVectors, int kTokens>
   HL_INLINE static void accumulate(const PairGroup* groups, const Input* const* inputs, int index,
