@@ -103,7 +103,8 @@ class TensorDifference:
 
 
 def _error(first: Floats, second: Floats) -> float:
-    return float(np.linalg.norm(first - second) / max(np.linalg.norm(first), np.linalg.norm(second), 1e-30))
+    apart, *own = (float(np.linalg.norm(each)) for each in (first - second, first, second))
+    return apart / max(*own, 1e-30)
 
 
 def _diagnose(first: View, second: View, allowed: float) -> str:
@@ -133,7 +134,7 @@ def _measure(first: View, second: View, offset: float, allowed: float) -> tuple[
     larger = np.maximum(*own)
     # Rows far smaller than the rest may be rounded away altogether.
     stray = apart > min(_ROW_LEEWAY * allowed, 0.9) ** 2 * np.maximum(larger, larger.mean() / 4)
-    return math.sqrt(apart.sum() / max(float(np.sum(own, axis=1).max()), 1e-60)), int(stray.sum())
+    return math.sqrt(apart.sum() / float(np.sum(own, axis=1).max(initial=1e-60))), int(stray.sum())
 
 
 def tensor_difference(

@@ -178,7 +178,8 @@ def ktransformers_files(checkpoint: Checkpoint, options: ConvertOptions) -> list
         elif not entry.name.endswith("attn_v_b.weight"):
             layout = table.usual("hf", part.name)
             if layout.parts != entry.parts and not entry.name.endswith("attn_k_b.weight"):
-                raise UnsupportedError(f"The ktransformers layout has no name for {layout.name}.", name=layout.name)
+                message = f"The ktransformers layout has no name for {layout.name}. Convert this model to a GGUF."
+                raise UnsupportedError(message, name=layout.name)
             outputs += _merged_outputs(checkpoint, entry.name.replace("attn_k_b", "attn_kv_b"), layout, usual, options)
     by_layer = defaultdict(list)
     for output in outputs:
