@@ -22,6 +22,7 @@ import hybridload
 NEW_TOKENS = 48
 Work = tuple[int, int]  # tokens before the first new one, and new tokens; none of those for a prefill
 Flags = tuple[str, ...]
+DECODE: Work = (0, NEW_TOKENS)
 
 
 def title(work: Work) -> str:
@@ -37,49 +38,56 @@ class Peer:
         attention = ("on", "off") if "<on|off" in self.help else ("1", "0")
         self.settings = [(repack, each, "-fa", flash) for each, flash in itertools.product("10", attention)]
 
+    def bench(self, model: Path, *flags: object) -> list[dict]:
+        return llama_bench(self.program, model, "-t", self.threads, *flags)
+
     def run(self, model: Path, setting: Flags, works: list[Work]) -> dict[Work, float]:
-        """The works all start from an empty cache, or there is only one."""
-        (depth,) = {before if new else 0 for before, new in works}
         prompts = ",".join(str(before) for before, new in works if not new) or 0
-        flags: list[object] = ["-p", prompts, "-n", max(new for _, new in works)]
-        if depth and "--n-depth" in self.help:
-            flags += ["-d", depth]
-        elif depth:
-            flags = ["-p", 0, "-n", 0, "-gp", f"{depth},{NEW_TOKENS}", "-w", 0]
-        records = llama_bench(self.program, model, "-t", self.threads, "-r", 1, *setting, *flags)
-        return {(depth or each["n_prompt"], each["n_gen"]): each["avg_ts"] for each in records}
+        records = self.bench(model, *setting, "-r", 1, "-p", prompts, "-n", max(new for _, new in works))
+        return {(each["n_prompt"], each["n_gen"]): each["avg_ts"] for each in records}
 
-    def best_settings(self, model: Path, works: list[Work]) -> dict[Flags, list[Work]]:
+    def run_after(self, model: Path, setting: Flags, depth: int) -> float:
+        if "--n-depth" in self.help:
+            return self.bench(model, *setting, "-r", 3, "-p", 0, "-n", NEW_TOKENS, "-d", depth)[0]["avg_ts"]
+        return self.bench(model, *setting, "-r", 1, "-w", 0, "-p", 0, "-n", 0, "-gp", f"{depth},{NEW_TOKENS}")[0][
+            "avg_ts"
+        ]
+
+    def best_settings(self, model: Path, works: list[Work]) -> dict[Work, Flags]:
         tried = {setting: self.run(model, setting, works) for setting in self.settings}
-        best = defaultdict(list)
-        for work in works:
-            best[max(tried, key=lambda setting: tried[setting][work])].append(work)
-        return best
+        return {work: max(tried, key=lambda setting: tried[setting][work]) for work in works}
 
 
-def our_speed(model: hybridload.Model, work: Work) -> float:
+def our_speed(model: hybridload.Model, work: Work, seed: int | None = None) -> float:
     """On random tokens, as llama-bench has it. Hot sampling keeps decoding from looping over the same few experts."""
     before, new = work
-    prompt = random.choices(range(model.checkpoint.config["vocab_size"]), k=before or 1)
+    prompt = random.Random(seed).choices(range(model.checkpoint.config["vocab_size"]), k=before or 1)
     stats = model.generate(prompt, max_new_tokens=new + 1, temperature=100, top_k=40, ignore_eos=True).stats
     return stats.decode_speed if new else stats.prefill_speed
 
 
-def compare(path: Path, model: hybridload.Model, peers: dict[str, Peer], works: list[Work], rounds: int) -> dict:
+def compare(path: Path, model: hybridload.Model, peers: dict[str, Peer], arguments: argparse.Namespace) -> dict:
     """{work: {contender: its speed in each round}}"""
+    works = [DECODE, *((tokens, 0) for tokens in arguments.prompts)]
     chosen = {name: peer.best_settings(path, works) for name, peer in peers.items()}
-    for name, settings in chosen.items():
-        for setting, own in settings.items():
-            print(f"{path.stem}: {name} does {', '.join(map(title, own))} with {' '.join(setting)}", flush=True)
-    speeds: dict = {work: defaultdict(list) for work in works}
-    for _ in range(rounds):
+    for name, best in chosen.items():
+        print(f"{path.stem}, {name}:", "; ".join(f"{title(work)} with {' '.join(best[work])}" for work in works))
+    speeds: dict = defaultdict(lambda: defaultdict(list))
+    for _ in range(arguments.rounds):
         our_speed(model, (64, 2))  # llama-bench warms up too
         for work in works:
             speeds[work]["hybridload"].append(our_speed(model, work))
-        for name, settings in chosen.items():
-            for setting, own in settings.items():
-                for work, speed in peers[name].run(path, setting, own).items():
+        for name, best in chosen.items():
+            for setting in set(best.values()):
+                for work, speed in peers[name].run(path, setting, [w for w in works if best[w] == setting]).items():
                     speeds[work][name].append(speed)
+    if arguments.depth:  # filling a cache takes long, so each peer gets the better of two runs, and ours is kept
+        deep = speeds[work := (arguments.depth, NEW_TOKENS)]
+        deep["hybridload"].append(our_speed(model, work, seed=0))
+        for name, peer in peers.items():
+            for setting in (each for each in peer.settings if each[:2] == chosen[name][DECODE][:2]):
+                deep[name] = [max([*deep[name], peer.run_after(path, setting, arguments.depth)])]
+                deep["hybridload"].append(our_speed(model, work, seed=0))
     return speeds
 
 
@@ -132,17 +140,15 @@ def main() -> None:
     parser.add_argument("--chart", type=Path)
     arguments = parser.parse_args()
     peers = {name: Peer(path, arguments.threads) for name, path in (each.split("=", 1) for each in arguments.peer)}
-    groups = [[(0, NEW_TOKENS), *((tokens, 0) for tokens in arguments.prompts)]]
-    groups += [[(arguments.depth, NEW_TOKENS)]] if arguments.depth else []
     bandwidth, peak = machine_limits(arguments.threads)
     print(f"This machine reads {bandwidth} GB/s, and peaks at {peak:.0f} int8 GOP/s.")
 
     rows, results = [], {}
-    for path, works in itertools.product(arguments.models, groups):
+    for path in arguments.models:
         with hybridload.load(path, threads=arguments.threads, device="cpu") as model:
-            limits = {(0, NEW_TOKENS): bandwidth * 1e9 / model.plan.bytes_per_token}
+            limits = {DECODE: bandwidth * 1e9 / model.plan.bytes_per_token}
             limits[max(arguments.prompts, default=0), 0] = peak * 1e9 / operations_per_token(model)
-            for work, rounds in compare(path, model, peers, works, arguments.rounds).items():
+            for work, rounds in compare(path, model, peers, arguments).items():
                 results[f"{path.stem}, {title(work)}"] = speeds = {n: statistics.median(s) for n, s in rounds.items()}
                 ours = speeds["hybridload"]
                 theirs = [f"{speeds[name]:.1f} ({ours / speeds[name]:.2f}×)" for name in peers]
