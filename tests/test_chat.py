@@ -154,6 +154,14 @@ def test_ctrl_c_stops_the_reply_and_keeps_the_chat(tiny, terminal):
     assert chat.wait() == 0
 
 
+def test_a_model_without_a_template_is_refused_before_anything_is_typed(tiny, terminal, tmp_path):
+    (tiny().copy(tmp_path) / "chat_template.jinja").unlink()
+    chat = terminal(tmp_path)
+    chat.expect(pexpect.EOF)
+    assert "--chat-template FILE" in chat.before
+    assert chat.wait() == 1
+
+
 def test_a_full_context_is_said_and_old_turns_can_be_dropped(tiny, terminal):
     chat = terminal(tiny().gguf, "--context", "40", "--ignore-eos")
     say(chat, "Hello\r", r"(?s)The context of 40 tokens is full.*Drop the oldest 1")

@@ -53,6 +53,7 @@ def command(
     with hybridload.load(path, **options) as model:
         conversation = Conversation(model, sampling, template_args, system, document)
         if interactive:
+            conversation.check()
             tell(model.plan)
             if document:
                 tell(f"{prompt_file} goes before your first message. Enter sends it alone.")

@@ -34,6 +34,10 @@ class Conversation:
             {"role": ("user", "assistant")[index % 2], "content": each} for index, each in enumerate(texts)
         ]
 
+    def check(self) -> None:
+        """Raises now if the template would refuse any first message."""
+        self.model.tokenizer.encode_chat(self._messages("Hello"), template_args=self.template_args)
+
     def ask(self, question: str) -> Reply:
         stream = self.model.stream(self._messages(question), template_args=self.template_args, **self.sampling)
         self.last_reply = reply = replies.show_stream(stream)
