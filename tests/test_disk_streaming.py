@@ -74,6 +74,11 @@ def test_streaming_starts_by_itself_and_weights_stay_readable(tiny, monkeypatch)
     np.testing.assert_array_equal(experts, expected.detach())
 
 
+def test_experts_that_were_quantized_while_loading_must_fit(tiny):
+    with pytest.raises(hybridload.HybridLoadError, match="streamed only from GGUF and safetensors"):
+        load_short(tiny("granitemoe", **WIDE).folder, 0.5, quant="Q8_0")
+
+
 def test_a_prompt_reads_each_expert_once_and_spares_what_decoding_needs(tiny):
     with load_short(tiny("granitemoe", **WIDE).folder, 0.65) as model:
         backend = model._engine.runner.backend

@@ -66,6 +66,12 @@ def test_a_refusal_says_what_would_fit_and_is_right(monkeypatch):
             plan(**request)
 
 
+def test_copies_that_loading_has_made_are_not_counted_twice(monkeypatch):
+    monkeypatch.setattr(system, "available_memory", lambda: GIB)
+    copied = replace(WEIGHTS, can_stream=False, loaded=WEIGHTS.experts)
+    assert make_plan(GRANITE, copied, Request("native", "cpu", 2, "F16")).ram.experts == WEIGHTS.experts
+
+
 def test_more_vram_never_holds_less():
     budgets = [*range(300 * MIB, GIB, 20 * MIB), 2 * GIB, 4 * GIB, 16 * GIB]
     plans = [plan(ram=16 * GIB, vram=vram, free_vram=24 * GIB) for vram in budgets]

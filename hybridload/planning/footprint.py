@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass
 
 from hybridload.checkpoint.parts import Parts
+from hybridload.formats.stored import MappedFile
 from hybridload.formats.types import TYPES
 from hybridload.planning.layout import bytes_of
 from hybridload.schema.blocks import Attention, DeltaNet, Experts, LatentAttention, Layer, Mixer, Spec
 from hybridload.schema.tensors import EMBEDDING
+from hybridload.views import View
 
 CHUNK = 512  # tokens in one pass; at this many, unpacking weights is a small part of multiplying them
 SEGMENT = 256  # positions that the attention kernel takes together
@@ -114,15 +116,22 @@ class Weights:
     largest_expert: int
     expert_count: int  # over all layers
     read_per_token: int
+    can_stream: bool = True  # whether the experts lie in files that the cache can read
+    loaded: int = 0  # of all these bytes, the copies that loading has already made
 
     @property
     def dense(self) -> int:
         return sum(self.dense_by_layer) + self.embedding + self.head
 
 
+def _is_mapped(view: View) -> bool:
+    return all(isinstance(tensor.storage, MappedFile) for tensor in view.tensors())
+
+
 def weigh(parts: Parts) -> Weights:
     spec, dense, outside = parts.spec, [0] * len(parts.spec.layers), {}
     by_expert: dict[tuple[int, int], int] = {}
+    can_stream = True
     for part in parts:
         views = parts.views(part.name)
         sizes = [bytes_of(view.transpose() if part.name.endswith("attn_k_b.weight") else view) for view in views]
@@ -130,6 +139,7 @@ def weigh(parts: Parts) -> Weights:
             outside[part.name] = sum(sizes)
         elif part.is_expert and part.columns:
             layer = int(part.name.split(".")[1])
+            can_stream &= all(map(_is_mapped, views))
             for item, size in enumerate(sizes):
                 by_expert[layer, item] = by_expert.get((layer, item), 0) + size
         else:
@@ -145,4 +155,6 @@ def weigh(parts: Parts) -> Weights:
         largest_expert=max(by_expert.values(), default=0),
         expert_count=len(by_expert),
         read_per_token=sum(dense) + head + round(sum(size * shares[layer] for (layer, _), size in by_expert.items())),
+        can_stream=can_stream,
+        loaded=sum(bytes_of(view) for view in set(parts.replaced.values()) if not _is_mapped(view)),
     )

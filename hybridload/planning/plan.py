@@ -18,6 +18,7 @@ TRANSIT_SLOTS = 2  # on the GPU, for experts that pass through without being cac
 SLOT_PADDING = 7 * 4096  # direct reads of an expert's three matrices start and end on page boundaries
 # Beside an expert cache, an automatic context takes an eighth of the room, or up to a third to reach SHORT_CONTEXT.
 _CONTEXT_SHARE, _MOST_CONTEXT_SHARE = 8, 3
+_NOT_STREAMED = " Experts are streamed only from GGUF and safetensors files, which `hybridload convert` writes."
 _FREE_SHARE = 0.92  # of the memory that is free; the rest keeps the system from evicting our dense weights
 
 
@@ -115,7 +116,7 @@ def slot_bytes(weights: Weights) -> int:
 
 
 def refusal(
-    option: str, asked: int | None, budget: int, fixed: int, state: int, context: int, fitting: int
+    option: str, asked: int | None, budget: int, fixed: int, state: int, context: int, fitting: int, note: str = ""
 ) -> BudgetError:
     source = f"{option}={format_size(budget)} allows" if asked is not None else "the free memory is"
     remedies = [f"context={fitting:,} would fit"] if fitting >= SHORTEST_CONTEXT else ["a smaller quant may fit"]
@@ -126,7 +127,7 @@ def refusal(
     return BudgetError(
         f"This model needs at least {format_size(fixed + state)} of {option.upper()}: {format_size(fixed)} for weights "
         f"and scratch space, and {format_size(state)} for a context of {context:,} tokens. But {source} only "
-        f"{format_size(budget)}. Instead, {'; '.join(remedies)}.",
+        f"{format_size(budget)}. Instead, {'; '.join(remedies)}.{note}",
         needed=fixed + state,
         budget=budget,
         context=fitting,
@@ -147,22 +148,24 @@ def _ram_tiers(
         own = footprint.sequence_bytes(on_cpu, context, request.kv_type) + eager_on_cpu * footprint.mask_bytes(context)
         return own + request.guest.state_at(context)
 
-    runtime = footprint.runtime_bytes(spec, request.backend)  # most of which is in memory already
-    budget = int(system.available_memory() * _FREE_SHARE) + runtime if request.ram is None else request.ram
+    runtime = footprint.runtime_bytes(spec, request.backend)
+    taken = runtime + weights.loaded  # already, so it is no longer among the free memory
+    budget = int(system.available_memory() * _FREE_SHARE) + taken if request.ram is None else request.ram
     scratch = footprint.scratch_bytes(spec, request.threads) + runtime
     if gpu_layers:
         scratch += footprint.pinned_bytes(spec)
     if eager_on_cpu:
         scratch += footprint.eager_scratch_bytes(spec)
     room = budget - dense - scratch - request.guest.fixed
-    smallest_cache = min(weights.experts, FEWEST_SLOTS * slot_bytes(weights))
+    smallest_cache = min(weights.experts, FEWEST_SLOTS * slot_bytes(weights)) if weights.can_stream else weights.experts
     least = request.context or min(limit, SHORTEST_CONTEXT)
     if state_at(least) > room - smallest_cache:
         fitting = largest_fitting(limit, state_at, room - smallest_cache)
-        raise refusal("ram", request.ram, budget, budget - room + smallest_cache, state_at(least), least, fitting)
+        fixed, note = budget - room + smallest_cache, "" if weights.can_stream else _NOT_STREAMED
+        raise refusal("ram", request.ram, budget, fixed, state_at(least), least, fitting, note)
 
     short = request.context or min(limit, SHORT_CONTEXT)
-    if not weights.experts or state_at(short) <= room - weights.experts:
+    if smallest_cache == weights.experts or state_at(short) <= room - weights.experts:
         for_state = room - weights.experts
     else:
         automatic = min(room // _MOST_CONTEXT_SHARE, max(state_at(short), room // _CONTEXT_SHARE))
