@@ -48,6 +48,12 @@ def test_a_prompt_file_in_any_unicode_encoding(tiny, cli, tmp_path, encoding):
     assert result.stdout == shown(answer(tiny().gguf, "Café\n日本\n\nWho?"))
 
 
+def test_a_stray_nul_does_not_make_a_file_utf_16(tiny, cli, tmp_path):
+    (tmp_path / "text").write_bytes(b"One\0 stray byte.")
+    result = cli("chat", tiny().gguf, "--prompt-file", tmp_path / "text", *GREEDY)
+    assert result.stdout == shown(answer(tiny().gguf, "One\0 stray byte."))
+
+
 def test_another_encoding_is_an_error_that_names_the_flag(tiny, cli, tmp_path):
     (path := tmp_path / "text").write_bytes("Café".encode("cp1252"))
     refusal = cli("chat", tiny().gguf, "--prompt-file", path)

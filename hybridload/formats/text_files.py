@@ -22,9 +22,9 @@ def _detect_encoding(data: bytes) -> str:
     for mark, encoding in _MARKS.items():
         if data.startswith(mark):
             return encoding
-    # Text has no NUL, but UTF-16 has a zero byte beside every ASCII character.
+    # UTF-16 has a zero byte beside every ASCII character. A stray NUL or two in UTF-8 must not pass for that.
     even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
-    return "utf-8" if not even + odd else "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8" if 8 * (even + odd) <= len(data[:4096]) else "utf-16-le" if odd > even else "utf-16-be"
 
 
 def decode_text(data: bytes, path: Path, encoding: str | None = None, remedy: str = "Save it as UTF-8.") -> str:
