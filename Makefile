@@ -30,8 +30,9 @@ format: $(VENV)/dev
 
 # The kernels under ASan and UBSan, in a copy of the package. This and `fuzz` need Linux and GCC.
 SANITIZED := build/sanitized
-UNDER_SANITIZERS = PYTHONPATH=$(SANITIZED) ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
+UNDER_SANITIZERS = PYTHONPATH=$(SANITIZED) \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0:verify_asan_link_order=0 \
+	LD_PRELOAD="$(PRELOADED) $$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
 
 $(SANITIZED): $(VENV)/dev FORCE
 	HYBRIDLOAD_CUDA=0 HYBRIDLOAD_CXXFLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
@@ -41,10 +42,14 @@ sanitize: $(SANITIZED)
 	$(UNDER_SANITIZERS) $(BIN)/pytest --capture sys tests/test_kernels.py tests/test_families.py tests/test_layouts.py
 
 SECONDS_OF_FUZZING ?= 1200
+# libFuzzer comes before ASan, which would otherwise answer its calls for coverage.
+fuzz: PRELOADED = build/libfuzzer.so
 fuzz: $(SANITIZED)
 	$(INSTALL) atheris
+	$(CXX) -shared -o $(PRELOADED) -Wl,--whole-archive $(VENV)/lib/*/site-packages/libclang_rt.fuzzer_no_main.a \
+		-Wl,--no-whole-archive
 	test -d build/corpus || $(BIN)/python tests/fuzz.py seed build/corpus
-	$(UNDER_SANITIZERS) $(BIN)/python tests/fuzz.py build/corpus -artifact_prefix=build/ -timeout=30 \
+	$(UNDER_SANITIZERS) $(BIN)/python tests/fuzz.py build/corpus -artifact_prefix=build/ -timeout=30 -rss_limit_mb=4096 \
 		-max_total_time=$(SECONDS_OF_FUZZING)
 
 # The NEON kernels, on another CPU. On Debian, it needs the packages g++-aarch64-linux-gnu and qemu-user.

@@ -15,7 +15,7 @@ import hybridload
 
 
 def test_latent_attention_in_the_old_gguf_layout(tiny, tmp_path):
-    model, path = tiny("deepseek_v2"), tmp_path / "old.gguf"
+    model, path = tiny("deepseek_v2", embedding_gain=8), tmp_path / "old.gguf"
     with edited_gguf(model.gguf, path) as old:
         for layer in range(3):
             joined = model.reference.model.layers[layer].self_attn.kv_b_proj.weight.detach()

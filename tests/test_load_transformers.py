@@ -228,8 +228,8 @@ def test_a_family_that_transformers_lacks_is_sent_to_load(tiny):
         load(tiny("minicpm").folder)
 
 
-@pytest.mark.parametrize(("example", "says"), [("load_transformers", "The capital"), ("load_into", "on cpu")])
+@pytest.mark.parametrize(("example", "says"), [("load_transformers.py", "The capital"), ("load_into.py", "on cpu")])
 def test_the_example_runs(tiny, monkeypatch, capsys, example, says):
     monkeypatch.setattr(sys, "argv", ["example", str(tiny().gguf)])
-    runpy.run_path(str(ROOT / f"examples/{example}.py"), run_name="__main__")
+    runpy.run_path(str(ROOT / "examples" / example), run_name="__main__")
     assert says in capsys.readouterr().out

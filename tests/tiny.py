@@ -70,6 +70,7 @@ _LATENT = {
     "rope_parameters": {**YARN, "mscale": 0.707, "mscale_all_dim": 0.707},
 }
 _LINEAR = {
+    "embedding_gain": 8,
     "num_hidden_layers": 4,
     "head_dim": 32,
     "linear_key_head_dim": 16,
@@ -216,9 +217,10 @@ def _respell_as_minicpm(path, config):
     )
 
 
-def build(family, root, seed=0, embedding_gain=1, **changes):
-    """A larger embedding makes a model calmer, so that coarse rounding does not turn its logits into noise."""
+def build(family, root, seed=0, **changes):
+    """An `embedding_gain` makes a model calmer, so that coarse rounding does not turn its logits into noise."""
     settings = json.loads(json.dumps(COMMON | FAMILIES[family] | changes))  # transformers edits what it is given
+    embedding_gain = settings.pop("embedding_gain", 1)
     if family == "minicpm":
         settings["attention_multiplier"] = (settings["hidden_size"] // settings["num_attention_heads"]) ** -0.5
         settings["residual_multiplier"] = _MINICPM_DEPTH / math.sqrt(settings["num_hidden_layers"])

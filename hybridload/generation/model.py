@@ -44,7 +44,7 @@ class Model:
         tokenizer = self.checkpoint.tokenizer
         if tokenizer._size > self._vocabulary:
             log.warning(
-                "The tokenizer of %s has %d tokens, and the model rows for %d. Text that needs the others is refused.",
+                "The tokenizer of %s has %d tokens, and the model has rows for %d. Text with others is refused.",
                 *(tokenizer._settings.origin, tokenizer._size, self._vocabulary),
             )
         return tokenizer._with_template(self._chat_template) if self._chat_template else tokenizer
