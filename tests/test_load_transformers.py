@@ -144,7 +144,10 @@ def test_hooks_hidden_states_and_attentions_work(tiny):
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3", "mixtral", "gpt_oss", "deepseek_v2", "qwen3_next"])
-def test_gradients_flow_through_the_frozen_leaves(tiny, family, never_unpacked):
+def test_gradients_flow_through_the_frozen_leaves(tiny, family, never_unpacked, monkeypatch):
+    # With activations rounded to BF16, one flipped routing choice changes every earlier position's gradient.
+    monkeypatch.setenv("HYBRIDLOAD_ISA", "portable")
+
     def gradient(model):
         inputs = model.get_input_embeddings()(IDS).detach().requires_grad_()
         return torch.autograd.grad(model(inputs_embeds=inputs, labels=IDS).loss, inputs)[0][0, :-1].numpy()
