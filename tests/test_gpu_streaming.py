@@ -104,7 +104,7 @@ def test_every_kind_of_block_agrees_with_transformers(tiny, gpu, load, caplog, f
         ({"kv_type": "Q8_0"}, {"gpu_hits", "ram_hits", "bytes_to_gpu"}),
         ({"ram_slots": 3}, {"gpu_hits", "ram_hits", "bytes_to_gpu", "disk_reads", "bytes_from_disk"}),
     ],
-    ids=str,
+    ids=lambda value: str(value) if isinstance(value, dict) else "",
 )
 def test_every_placement_agrees_with_transformers(tiny, gpu, load, settings, used):
     path, expected = tiny("granitemoe").folder, tiny("granitemoe").logits()
