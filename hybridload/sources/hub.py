@@ -170,7 +170,8 @@ def fetch_model(repo_id: str, revision: str | None, selector: str | None, vet: V
         if vet and is_new and config.exists():
             vet(f"{repo_id}/config.json", read_json(config))
     if is_new:
-        log.info("Downloading %s from %s (%s).", chosen.label, repo_id, format_size(chosen.size))
+        size = f" ({format_size(chosen.size)})" if chosen.size else ""  # some mirrors list no sizes
+        log.info("Downloading %s from %s%s.", chosen.label, repo_id, size)
     location = local.in_folder(repo_id, repository.download(weights, progress=True), {*weights, str(chosen.index)})
     location.ignored |= {each.label: "it was not chosen, nor downloaded" for each in sets if each is not chosen}
     return location
