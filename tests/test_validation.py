@@ -138,6 +138,13 @@ def test_every_bad_field_is_named(folder):
         assert fact in message
 
 
+@pytest.mark.parametrize("width", [24, 33])
+def test_a_llama_that_rotates_part_of_a_head_is_refused(tiny, tmp_path, width):
+    with edited_gguf(tiny("mistral").gguf, tmp_path / "model.gguf") as contents:
+        contents.keys["llama.attention.key_length"] = width
+    assert "rotates only a part of each head" in str(refusal(tmp_path))
+
+
 def test_a_misspelt_override_is_refused(folder):
     assert "overrides has 'rope_thetta'" in str(refusal(folder, overrides={"rope_thetta": 1e6}))
 

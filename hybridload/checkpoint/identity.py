@@ -8,7 +8,7 @@ from hybridload.checkpoint.source import Source
 from hybridload.errors import UnsupportedError
 from hybridload.families import all_families
 from hybridload.formats.companions import foreign_scheme, unsupported_scheme
-from hybridload.schema.blocks import Spec
+from hybridload.schema.blocks import Attention, Spec
 from hybridload.schema.config import Config
 from hybridload.schema.family import Family, GgufFields
 from hybridload.schema.metadata import config_from_gguf
@@ -71,6 +71,10 @@ def from_config(config: Mapping[str, Any], origin: str, overrides: Mapping[str, 
         return identity
     reader = identity.config()
     spec = identity.family.describe(reader)
+    if identity.family.naming.permuted_qk:  # llama.cpp and transformers would pair different values
+        blocks = (layer.mixer for layer in spec.layers if isinstance(layer.mixer, Attention))
+        whole = all(2 * len(block.rope.frequencies) == block.width for block in blocks)
+        reader.require(whole, f"rotates only a part of each head, which no {identity.family.name} model does")
     for name in overrides.keys() - reader.asked - given.keys() - {"eos_token_id"}:
         reader.problems.append(
             f"overrides has {name!r}, which a {identity.family.name} config does not. Check its spelling."

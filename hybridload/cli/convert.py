@@ -17,7 +17,7 @@ from hybridload.conversion.recipes import RECIPES
 from hybridload.sizes import format_size
 
 
-@click.command("convert", epilog=f"The types are: {', '.join(RECIPES)}.")
+@click.command("convert", short_help="Convert between GGUF and safetensors.")}.")
 @click.argument("source")
 @click.argument("destination")
 @click.option("--type", metavar="TYPE", help="By default, each tensor keeps its type where the format allows it.")

@@ -69,7 +69,7 @@ def _open_second(path: str, config: str | None) -> Checkpoint:
         return open_whole(path, SourceOptions(config=config), precise=True)
 
 
-@click.command("diff")
+@click.command("diff", short_help="Tell whether two checkpoints are the same model.")
 @click.argument("first", metavar="A")
 @click.argument("second", metavar="B")
 @click.option("--logits", is_flag=True, help="Also run both on a text, and compare their predictions.")

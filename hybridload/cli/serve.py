@@ -18,7 +18,7 @@ def _name_of(path: str) -> str:
     return Path(os.path.normpath(Path(path).expanduser().absolute())).name.removesuffix(".gguf")
 
 
-@click.command("serve")
+@click.command("serve", short_help="Offer a model through the OpenAI API.")
 @click.argument("path")
 @click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Another one needs a key.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes any free port.")
