@@ -17,7 +17,9 @@ from hybridload.conversion.recipes import RECIPES
 from hybridload.sizes import format_size
 
 
-@click.command("convert", short_help="Convert between GGUF and safetensors.")}.")
+@click.command(
+    "convert", short_help="Convert between GGUF and safetensors.", epilog=f"The types are: {', '.join(RECIPES)}."
+)
 @click.argument("source")
 @click.argument("destination")
 @click.option("--type", metavar="TYPE", help="By default, each tensor keeps its type where the format allows it.")
