@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 ROOT = Path("/")  # where /proc and /sys are looked for
+_HUGE_PAGE = 2**21
 
 
 def _read(path: Path) -> str:
@@ -113,6 +114,15 @@ def reserve(size: int) -> NDArray[np.uint8]:
     no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
     mapping = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
     return np.frombuffer(mapping, np.uint8, size)
+
+
+def floats_to_fill(rows: int, columns: int) -> NDArray[np.float32]:
+    """A large array lies on huge pages throughout, as faults on small ones cost more than computing its values."""
+    if (size := 4 * rows * columns) < 2 * _HUGE_PAGE:
+        return np.empty((rows, columns), np.float32)
+    mapping = mmap.mmap(-1, size + -size % _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    advise(mapping, "HUGEPAGE", 0, len(mapping))
+    return np.frombuffer(mapping, np.float32, rows * columns).reshape(rows, columns)
 
 
 def start_writeback(stream: BinaryIO, flushed: int) -> int:

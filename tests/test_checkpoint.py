@@ -78,6 +78,16 @@ def test_a_weight_joined_from_different_types_is_mixed(mixed):
             joined.raw()
 
 
+def test_a_large_weight_agrees_with_gguf_and_can_be_changed(tmp_path):
+    contents = GgufContents()
+    contents.keys["general.architecture"] = "invented"
+    contents.put("large", np.random.default_rng(0).standard_normal((301, 4096)), "Q4_0")
+    with hybridload.open(contents.write(tmp_path / "model.gguf")) as checkpoint:
+        values = checkpoint["large"].numpy()
+    values *= 2
+    np.testing.assert_array_equal(values, 2 * contents.values("large"))
+
+
 def test_an_unknown_name_is_a_key_error_with_a_suggestion(tiny):
     with hybridload.open(tiny().gguf) as checkpoint:
         with pytest.raises(KeyError, match=r"Did you mean 'lm_head\.weight'") as caught:

@@ -134,7 +134,7 @@ class StoredTensor:
         if self.type.numpy:
             stored = self.data().view(self.type.numpy).reshape(self.shape)
             return stored[rows.start : rows.stop : rows.step].astype(np.float32)
-        values = np.empty((len(rows), self.shape[-1]), np.float32)
+        values = system.floats_to_fill(len(rows), self.shape[-1])
         if values.size:
             self.matrix(rows).dequantize(values)
         return values
