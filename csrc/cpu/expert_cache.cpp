@@ -173,13 +173,15 @@ bool ExpertCache::start_reading(int number, bool ahead) {
   Expert& expert = experts_[number];
   if (slot.expert >= 0) {
     Expert& evicted = experts_[slot.expert];
-    if (!ahead && in_transit_ >= most_in_transit_ && evicted.score > expert.score) return false;
+    // Past this, a read waits for one of the slots that the request will soon give up.
+    const int64_t most = most_in_transit_ + (ahead ? std::ssize(slots_) / kTransitShare : 0);
+    if (in_transit_ >= most && evicted.score > expert.score) return false;
     evicted.slot = -1;
   }
   slot = {.expert = number, .unread = static_cast<int>(expert.reads.size()), .error = {}};
   slot.ahead = ahead;
   slot.held = slot.in_transit = !ahead;
-  in_transit_ += !ahead;
+  ++in_transit_;
   expert.slot = index;
   ++reads_;
   for (const Read& read : expert.reads) {

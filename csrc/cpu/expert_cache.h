@@ -108,7 +108,8 @@ class ExpertCache {
   std::atomic<int64_t> hits_{0}, reads_{0}, bytes_read_{0};
 
   // The request in progress. Experts are numbered across all banks.
-  int first_ = 0, in_transit_ = 0, most_in_transit_ = 0;
+  int first_ = 0, most_in_transit_ = 0;
+  int in_transit_ = 0;  // slots in transit or ahead
   std::deque<int> unstarted_, upcoming_;
   std::vector<int> awaited_;
   std::vector<Ready> ready_;
