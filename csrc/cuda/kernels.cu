@@ -145,7 +145,8 @@ bool start_as(std::string_view name, const Job& job, void* stream) {
   const Matrices& form = job.matrices;
   require((reinterpret_cast<uintptr_t>(form.data) | form.stride | form.scales_at) % 16 == 0,
           "the matrices are not aligned");
-  require(form.columns > 0 && form.block_rows > 0 && form.block_columns > 0, "a size is not positive");
+  require(form.columns > 0 && form.block_rows > 0 && form.block_columns > 0,
+          "a size is not positive");
   const bool straddles = form.scales_at && form.block_columns % Type::kValues;
   if (form.columns % Type::kValues == 0 && !straddles) {
     start<BlockReader<Type>>(job, stream);

@@ -60,8 +60,8 @@ struct Q3_K : Quantized<256, 110, Coding{.span = 16, .max_code = 7, .zero = 4}> 
     const Floats scale = half_to_float(block.quad(94)[3] >> 16);
     Quad scales;
     HL_UNROLL for (int word = 0; word < 4; ++word) {
-      scales[word] = byte_fields<4>(tail[1 + word % 2], word / 2 * 4) |
-                     byte_fields<2>(tail[3], 2 * word) << 4;
+      scales[word] =
+          byte_fields<4>(tail[1 + word % 2], word / 2 * 4) | byte_fields<2>(tail[3], 2 * word) << 4;
     }
     const auto high = octet(block, 0);
     HL_UNROLL for (int half = 0; half < 2; ++half) {

@@ -20,7 +20,7 @@ struct TQ1_0 : Quantized<256, 54, Coding{.span = 32, .max_code = 3, .zero = 1}> 
     group.scale[0] = half_to_float(block.quad(38)[3] >> 16);
     auto wide = octet(block, 0);
     for (int plane = 0; plane < 5; ++plane) {
-    HL_UNROLL for (int word = 0; word < 8; ++word) group.codes[word] = pop_trits(wide[word]);
+      HL_UNROLL for (int word = 0; word < 8; ++word) group.codes[word] = pop_trits(wide[word]);
       emit(group);
     }
     Quad narrow = block.quad(32);

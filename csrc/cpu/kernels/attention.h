@@ -55,7 +55,7 @@ void weigh_tile(const float* weights, int queries, ValueRows values, float* outp
   for (int64_t position = 0; position < values.positions; ++position) {
     const uint8_t* row = values.data + position * values.row_bytes;
     Floats value[kVectors];
-  HL_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+    HL_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
       const int column = values.first_column + vector * kLanes;
       if (vector * kLanes % kGroup == 0) {
         __builtin_prefetch(row + column / kGroup * Type::kBytes + 32 * values.row_bytes);
@@ -77,8 +77,8 @@ void weigh_tile(const float* weights, int queries, ValueRows values, float* outp
 }
 
 template <class Type>
-void weigh_values(const float* weights, int queries, const uint8_t* values,
-                         int64_t row_bytes, int positions, int width, float* output) {
+void weigh_values(const float* weights, int queries, const uint8_t* values, int64_t row_bytes,
+                  int positions, int width, float* output) {
   const auto weigh_columns = [&](auto weigh, int vectors, int column) {
     for (; width - column >= vectors * kLanes; column += vectors * kLanes) {
       for (int query = 0; query < queries; query += 6) {
@@ -89,7 +89,9 @@ void weigh_values(const float* weights, int queries, const uint8_t* values,
     return column;
   };
   // Few queries leave registers for more columns, and need them to hide the latency of the sums.
-  int done = queries <= 2 ? weigh_columns(weigh_tile<Type, 2 * kValueVectors, 2>, 2 * kValueVectors, 0) : 0;
+  int done = queries <= 2
+                 ? weigh_columns(weigh_tile<Type, 2 * kValueVectors, 2>, 2 * kValueVectors, 0)
+                 : 0;
   done = weigh_columns(weigh_tile<Type, kValueVectors>, kValueVectors, done);
   weigh_columns(weigh_tile<Type, 2>, 2, done);
 }

@@ -30,9 +30,10 @@ void expand_lane(const CodeGroup<kCoding>* groups, int count, int lane, float* o
   Words shifts{};
   for (int at = 0; at < kLanes; ++at) shifts[at] = at % 4 * 8;
   for (const auto* group = groups; group < groups + count; ++group) {
-  HL_UNROLL for (int first = 0; first < kGroup; first += kLanes, output += kLanes) {
+    HL_UNROLL for (int first = 0; first < kGroup; first += kLanes, output += kLanes) {
       Words words{};
-      HL_UNROLL for (int at = 0; at < kLanes; ++at) words[at] = group->codes[(first + at) / 4][lane];
+      HL_UNROLL for (int at = 0; at < kLanes; ++at) words[at] =
+          group->codes[(first + at) / 4][lane];
       const int span = first / kCoding.span;
       Floats values = to_float((words >> shifts & 255) - kCoding.zero) * group->scale[span][lane];
       if constexpr (kCoding.has_min) values -= group->min[span][lane];

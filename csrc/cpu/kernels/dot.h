@@ -60,7 +60,8 @@ struct Dot<CodeGroup<kCoding>> {
         const int word = span * kWords + step;
         HL_UNROLL for (int token = 0; token < kTokens; ++token) {
           HL_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-            add<kVectors>(sums[token][vector], step, groups[vector].codes[word], inputs[token][index].bytes[word]);
+            add<kVectors>(sums[token][vector], step, groups[vector].codes[word],
+                          inputs[token][index].bytes[word]);
           }
         }
       }
@@ -105,8 +106,8 @@ struct Dot<FloatGroup> {
   static constexpr Encoding kEncoding = Encoding::kFloat;
 
   HL_INLINE static void prepare(const Group& group, Group& place) {
- HL_UNROLL for (int at = 0; at < kGroup; ++at) place.values[at] = group.values[at];
-}
+    HL_UNROLL for (int at = 0; at < kGroup; ++at) place.values[at] = group.values[at];
+  }
 
   HL_INLINE static void rescale(Group& group, Floats factor) {
     HL_UNROLL for (Floats& values : group.values) values *= factor;

@@ -113,8 +113,9 @@ void multiply_in_registers(const Matrix& matrix, int first_row, int rows, const 
       ahead.step();
       Product::accumulate(&group, inputs, index++, totals);
     });
-  HL_UNROLL for (int token = 0; token < kTokens; ++token) {
-      if (token < batch.tokens) store_some(batch.output + token * batch.stride + done, totals[token][0], lanes);
+    HL_UNROLL for (int token = 0; token < kTokens; ++token) {
+      if (token < batch.tokens)
+        store_some(batch.output + token * batch.stride + done, totals[token][0], lanes);
     }
   }
 }
@@ -163,23 +164,27 @@ void multiply_tile(const Group* tile, int groups, int rows, const Batch& batch, 
 
 template <class Type>
 void multiply(const Matrix& matrix, int first_row, int rows, const Batch& batch, uint8_t* scratch) {
-  if (batch.tokens == 1) return multiply_in_registers<Type, 1>(matrix, first_row, rows, batch, scratch);
+  if (batch.tokens == 1)
+    return multiply_in_registers<Type, 1>(matrix, first_row, rows, batch, scratch);
   if constexpr (kRegisterTokens >= 2) {
-    if (batch.tokens == 2) return multiply_in_registers<Type, 2>(matrix, first_row, rows, batch, scratch);
+    if (batch.tokens == 2)
+      return multiply_in_registers<Type, 2>(matrix, first_row, rows, batch, scratch);
   }
   if constexpr (kRegisterTokens >= 4) {
-    if (batch.tokens <= 4) return multiply_in_registers<Type, 4>(matrix, first_row, rows, batch, scratch);
+    if (batch.tokens <= 4)
+      return multiply_in_registers<Type, 4>(matrix, first_row, rows, batch, scratch);
   }
   auto* tile = reinterpret_cast<typename Type::Group*>(scratch);
   const int groups = groups_of(matrix);
   for (int done = 0; done < rows; done += kTileRows) {
     const int row = first_row + done, height = least(kTileRows, rows - done);
-    Prefetcher ahead(after_tile(matrix, row, kTileRows), kTileRows * matrix.step * matrix.row_bytes, (2 + passes_of(batch)) * groups);
+    Prefetcher ahead(after_tile(matrix, row, kTileRows), kTileRows * matrix.step * matrix.row_bytes,
+                     (2 + passes_of(batch)) * groups);
     for (int vector = 0; vector < 2; ++vector) {
       const int skipped = least(vector * kLanes, height - 1);
       auto* next = tile + vector;
-      decode_rows<Type>(matrix, row + skipped, least(kLanes, height - skipped), reinterpret_cast<uint8_t*>(tile + 2 * groups),
-                        [&](auto write) HL_LAMBDA {
+      decode_rows<Type>(matrix, row + skipped, least(kLanes, height - skipped),
+                        reinterpret_cast<uint8_t*>(tile + 2 * groups), [&](auto write) HL_LAMBDA {
                           ahead.step();
                           write(*next);
                           next += 2;

@@ -75,7 +75,9 @@ struct ByteDot {
     shorts = step % kSafeSteps == 0 ? pairs : _mm256_add_epi16(shorts, pairs);
     asm("" : "+x"(shorts));  // keeps the compiler from regrouping the sums and spilling them
   }
-  HL_INLINE Ints total() const { return sum + (Ints)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1)); }
+  HL_INLINE Ints total() const {
+    return sum + (Ints)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
+  }
 };
 
 }  // namespace hybridload::HL_TARGET

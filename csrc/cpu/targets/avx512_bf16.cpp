@@ -28,8 +28,8 @@ struct Dot<PairGroup> {
   static constexpr Encoding kEncoding = Encoding::kBfloat;
 
   HL_INLINE static void prepare(const PairGroup& group, PairGroup& place) {
- HL_UNROLL for (int at = 0; at < kGroup / 2; ++at) place.pairs[at] = group.pairs[at];
-}
+    HL_UNROLL for (int at = 0; at < kGroup / 2; ++at) place.pairs[at] = group.pairs[at];
+  }
 
   template <int kVectors, int kTokens>
   HL_INLINE static void accumulate(const PairGroup* groups, const Input* const* inputs, int index,
