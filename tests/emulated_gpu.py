@@ -7,6 +7,8 @@
 """
 
 import contextlib
+import gc
+import weakref
 from collections import deque
 from dataclasses import dataclass
 from unittest import mock
@@ -44,6 +46,7 @@ class _Watcher(TorchDispatchMode):
             return function(*args, **kwargs)
         assert all(is_on_gpu(each) or not each.ndim for each in inputs), f"{function} mixes the GPU and the host"
         assert function.overloadpacket not in _SYNCHRONIZING, f"{function} makes the host wait"
+        assert function is not _aten.bmm.default or args[0].shape[2] > 1, "torch would compile this with Triton"
         if self.graph is not None and function._schema.is_mutable:
             self.graph.append(lambda: function(*args, **kwargs))
             return args[0]
@@ -72,6 +75,7 @@ class EmulatedGpu(Gpu):
         super().__init__()
         self.kernels, self.memory = kernels, 2**32
         self.synchronizations = self.captures = self.pinned = 0
+        self._allocations, self.held_at_give_back = [], None
         self._watcher, self._is_strict, self._time = _Watcher(), False, 0
         self._sends, self._copies = deque(), deque()  # (time, what completes it)
         self._reads = []  # (time, first byte, end) of the kernels that the second stream has not waited for
@@ -107,6 +111,12 @@ class EmulatedGpu(Gpu):
     def free_memory(self):
         return self.memory
 
+    def give_back(self):
+        self._sends.clear()
+        self._copies.clear()
+        gc.collect()
+        self.held_at_give_back = sum(each().nbytes() for each in self._allocations if each() is not None)
+
     def empty(self, *shape, dtype=torch.float32):
         tensor = torch.empty(shape, dtype=dtype)
         if tensor.nbytes > self.memory:
@@ -114,6 +124,7 @@ class EmulatedGpu(Gpu):
         if tensor.nbytes < 2**24:  # anything larger only tests for room
             tensor.untyped_storage().fill_(255)
         tensor.untyped_storage().on_gpu = True
+        self._allocations.append(weakref.ref(tensor.untyped_storage()))
         return tensor
 
     def pin(self, size):

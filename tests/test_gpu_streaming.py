@@ -295,13 +295,23 @@ def lack_code(gpu, monkeypatch):
     monkeypatch.setattr(gpu, "launch", failing)
 
 
+def fail_in_torch(gpu, monkeypatch):
+    monkeypatch.setattr(torch, "rms_norm", failing)
+
+
 def be_full(gpu, monkeypatch):
     gpu.memory = 2**20
 
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [(miscompute, "disagree on BF16"), (lose_memory, "out of memory"), (lack_code, "CUDA error"), (be_full, "of VRAM")],
+    [
+        (miscompute, "disagree on BF16"),
+        (lose_memory, "out of memory"),
+        (lack_code, "CUDA error"),
+        (fail_in_torch, "CUDA error"),
+        (be_full, "of VRAM"),
+    ],
 )
 def test_a_faulty_gpu_is_given_up_unless_it_was_named(tiny, monkeypatch, caplog, fault, message):
     path, expected = tiny("qwen3_moe").folder, tiny("qwen3_moe").logits()
@@ -314,6 +324,25 @@ def test_a_faulty_gpu_is_given_up_unless_it_was_named(tiny, monkeypatch, caplog,
             assert_close(model.logits(TOKEN_IDS), expected)
     (warning,) = warnings(caplog)
     assert message in warning
+    assert gpu.held_at_give_back == 0
+
+
+def test_closing_gives_the_gpus_memory_back(tiny, load):
+    path = tiny("qwen3_moe").folder
+    with using(emulated()) as gpu, load(path) as model:
+        model.generate([5, 6], max_new_tokens=3)
+    assert gpu.held_at_give_back == 0
+
+
+def test_inference_mode_leaves_no_trace(tiny, load):
+    reference = tiny("qwen3_next")
+    path, expected = reference.folder, reference.logits()
+    with using(emulated()):
+        with torch.inference_mode():
+            model = load(path)
+            model.generate([5, 6], max_new_tokens=3)
+        model.generate([7, 8], max_new_tokens=3)
+        assert_runs(model, expected)
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,9 @@ def leaves_of(request):
     def get(path):
         options = LoadOptions(backend="torch", device="cuda" if request.param else "cpu", threads=1)
         with installed(request.param and request.param()):
-            return runtime.start(open_to_run(path, options)[1], options, devices.place(options)).leaves
+            return runtime.start(
+                open_to_run(path, options)[1], options, devices.place(options), lambda runtime: runtime.leaves
+            )
 
     return get
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,9 +34,9 @@ class Runner:
 
 
 class Engine:
-    def __init__(self, runner: Runner, context: int) -> None:
+    def __init__(self, runner: Runner, context: int, after_close: Callable[[], None] | None = None) -> None:
         self._runner: Runner | None = runner
-        self.context, self.turns = context, Turns()
+        self.context, self.turns, self._after_close = context, Turns(), after_close
 
     @property
     def runner(self) -> Runner:
@@ -48,6 +48,8 @@ class Engine:
         with self.turns.step(self):
             self._runner = None
         self.turns.release(self)
+        if self._after_close:
+            self._after_close()
 
 
 class Stream(Iterator[Piece]):

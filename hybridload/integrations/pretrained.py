@@ -116,7 +116,7 @@ def load_pretrained(
     placement = place(options)
     checkpoint, parts = open_to_run(path, options)
     model = _skeleton(checkpoint, float_type, attention)
-    runtime = start(parts, options, placement)
+    runtime = start(parts, options, placement, lambda runtime: runtime)
     log.info("%s", runtime.plan)
     runtime.read_ahead()
     # transformers computes on one device. A leaf that is elsewhere fetches its input, and sends its result back.

@@ -49,7 +49,7 @@ def open_gpu(device: str) -> "Gpu":
 def fall_back(placement: Placement, options: LoadOptions, error: Exception) -> Placement:
     if placement.insisted:
         raise error
-    log.warning("Running on the CPU. %s", error)
+    log.warning("Running on the CPU. %s", str(error))  # a record would keep the error, and its tensors
     return Placement("torch" if options.backend == "torch" else "native")
 
 

@@ -1,8 +1,5 @@
 """What `hybridload.load` does."""
 
-import os
-from pathlib import Path
-
 from hybridload.checkpoint.checkpoint import Checkpoint, open_whole
 from hybridload.checkpoint.parts import Parts
 from hybridload.errors import UnsupportedError
@@ -12,16 +9,16 @@ from hybridload.generation.sequence import SequencePool
 from hybridload.generation.stream import Engine, Runner
 from hybridload.loading.devices import Placement, place
 from hybridload.loading.drafts import draft_source
-from hybridload.loading.runtime import start
+from hybridload.loading.runtime import Runtime, start
 from hybridload.options import LoadOptions
-from hybridload.sources.resolve import PathLike
+from hybridload.sources.resolve import PathLike, user_path
 
 
 def template_text(template: PathLike | None) -> str | None:
     """A template is given as its text, which has Jinja's braces, or as its file."""
     if template is None or (isinstance(template, str) and ("{%" in template or "{{" in template)):
         return template
-    return read_text(Path(os.fspath(template)).expanduser())
+    return read_text(user_path(template))
 
 
 def open_to_run(path: PathLike, options: LoadOptions) -> tuple[Checkpoint, Parts]:
@@ -57,10 +54,14 @@ def model_of(
     sequences: int = 1,
 ) -> Model:
     draft = draft_source(checkpoint, options)
-    tapped = draft.tapped
-    runtime = start(parts, options, placement, 1 if tapped else sequences, draft.guest)  # a head follows one sequence
-    plan = runtime.plan
-    runtime.read_ahead()
-    backend = runtime.decoder(tapped)
-    runner = Runner(backend, SequencePool(backend, plan.sequences), draft.start(runtime))
-    return Model(checkpoint, plan, Engine(runner, plan.context), parts.spec.vocabulary, template)
+
+    def finish(runtime: Runtime) -> Model:
+        plan, gpu = runtime.plan, runtime.placement.gpu
+        runtime.read_ahead()
+        backend = runtime.decoder(draft.tapped)
+        runner = Runner(backend, SequencePool(backend, plan.sequences), draft.start(runtime))
+        engine = Engine(runner, plan.context, after_close=gpu.give_back if gpu else None)
+        return Model(checkpoint, plan, engine, parts.spec.vocabulary, template)
+
+    sequences = 1 if draft.tapped else sequences  # a head follows one sequence
+    return start(parts, options, placement, finish, sequences, draft.guest)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hybridload import _native, system
 from hybridload.backends.backend import Backend
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from hybridload.backends.torch.leaves import Leaves
 
 Forward = Callable[[Ops[Any]], None]
+Started = TypeVar("Started")
 
 
 def plan_for(
@@ -109,18 +110,36 @@ class Runtime:
         return SplitBackend(on_cpu, self.backend(forward(range(boundary, depth))), boundary, tapped, spec.hidden)
 
 
+def _is_the_gpus_fault(error: UnavailableError | BudgetError, options: LoadOptions) -> bool:
+    """A budget that the user set, or one that the CPU would not meet either, is no reason to fall back."""
+    return isinstance(error, UnavailableError) or (options.vram is None and vars(error).get("option") == "vram")
+
+
 def start(
-    parts: Parts, options: LoadOptions, placement: Placement, sequences: int = 1, guest: Guest = NO_GUEST
-) -> Runtime:
-    """Plans, and where there is a GPU, checks it and fills it. A GPU that was not insisted on may be given up."""
+    parts: Parts,
+    options: LoadOptions,
+    placement: Placement,
+    finish: Callable[[Runtime], Started],
+    sequences: int = 1,
+    guest: Guest = NO_GUEST,
+) -> Started:
+    """Plans, fills any GPU, and calls `finish`. If a GPU that was not insisted on fails, it all repeats without."""
     weights = weigh(parts)
-    if placement.gpu:
-        try:
-            runtime = Runtime(parts, weights, plan_for(parts, weights, options, placement, sequences, guest), placement)
+
+    def attempt(placement: Placement) -> Started:
+        runtime = Runtime(parts, weights, plan_for(parts, weights, options, placement, sequences, guest), placement)
+        if placement.gpu:
             runtime.leaves.fill_gpu()
-            return runtime
-        except (UnavailableError, BudgetError) as error:
-            if isinstance(error, BudgetError) and (options.vram is not None or error.option != "vram"):  # type: ignore[attr-defined]
-                raise
-            placement = fall_back(placement, options, error)
-    return Runtime(parts, weights, plan_for(parts, weights, options, placement, sequences, guest), placement)
+        return finish(runtime)
+
+    if not (gpu := placement.gpu):
+        return attempt(placement)
+    try:
+        with gpu.loading():
+            return attempt(placement)
+    except (UnavailableError, BudgetError) as error:
+        if not _is_the_gpus_fault(error, options):
+            raise
+        placement = fall_back(placement, options, error)
+    gpu.give_back()  # the error held the tensors until here
+    return attempt(placement)

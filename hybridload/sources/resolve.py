@@ -13,6 +13,11 @@ PathLike = str | os.PathLike[str]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
+def user_path(path: PathLike) -> Path:
+    """With `~` expanded."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises on ~nobody
+
+
 def _exists(path: Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110 - Path.exists raises on names that are too long
 
@@ -37,13 +42,13 @@ def parse(path: PathLike, select: str | None = None) -> tuple[Path | str, str | 
     stem, colon, tag = text.rpartition(":")
     readings = [(text, select), *([(stem, select or tag)] if colon and stem and "/" not in tag else [])]
     for name, selector in readings:
-        if _exists(local_path := Path(os.path.expanduser(name))):  # noqa: PTH111 - Path.expanduser raises on ~nobody
+        if _exists(local_path := user_path(name)):
             return local_path, selector
     for name, selector in readings:
         is_file_name = filesets.format_of(name) is not None
         if _HUB_ID.fullmatch(name) and not is_file_name and not Path(name.split("/")[0]).is_dir():
             return name, selector
-    raise _absent(Path(os.path.expanduser(text)))  # noqa: PTH111
+    raise _absent(user_path(text))
 
 
 def locate(path: PathLike, select: str | None, revision: str | None, vet: hub.Vet | None = None) -> Location:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hybridload.backends.backend import Output, Traffic
 from hybridload.backends.torch import replay
-from hybridload.backends.torch.gpu import HOST, Gpu, Step, first_line
+from hybridload.backends.torch.gpu import HOST, Gpu, Step, first_line, ordinary_tensors
 from hybridload.backends.torch.leaves import Leaves
 from hybridload.backends.torch.ops import Inputs, TorchOps, Value
 from hybridload.decoder.ops import Ops
@@ -31,7 +31,8 @@ class TorchState:
         mixers = {layer: spec.layers[layer].mixer for layer in leaves.gpu_layers or range(len(spec.layers))}
         sizes = {layer: state_bytes(mixer, plan.context, plan.kv_type) for layer, mixer in mixers.items()}
         try:
-            self.buffers = {layer: place.reserve(size) for layer, size in sizes.items()}
+            with ordinary_tensors():
+                self.buffers = {layer: place.reserve(size) for layer, size in sizes.items()}
         except (OSError, OverflowError, torch.OutOfMemoryError):
             needed = sum(sizes.values())
             message = f"There is no room for a KV cache of {format_size(needed)}. Pass a smaller `context`."
@@ -107,8 +108,7 @@ class TorchBackend:
         self, state: TorchState, token_ids: Sequence[int], position: int, wanted: int, features: Floats | None = None
     ) -> Output:
         try:
-            # The caller's thread may be in the middle of training something.
-            with torch.no_grad(), torch.autocast((self._leaves.gpu or HOST).device.type, enabled=False):
+            with ordinary_tensors(), torch.autocast((self._leaves.gpu or HOST).device.type, enabled=False):
                 return self._run(state, Inputs(token_ids, position, features), wanted).output()
         except torch.OutOfMemoryError as error:
             message = f"The GPU ran out of memory ({first_line(error)}). Pass a smaller `vram` or `context`."

@@ -43,6 +43,11 @@ class CudaGpu(Gpu):
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.device)[0]
 
+    def give_back(self) -> None:
+        gc.collect()
+        with contextlib.suppress(RuntimeError):  # a GPU that has failed may fail every call
+            torch.cuda.empty_cache()
+
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
@@ -61,7 +66,7 @@ class CudaGpu(Gpu):
     def send(self, destination: Tensor, source: Tensor, after: Event | None) -> Event:
         if after is not None:
             self._copies.wait_event(cast(torch.cuda.Event, after))
-        with torch.cuda.stream(self._copies):
+        with torch.cuda.device(self.device), torch.cuda.stream(self._copies):  # or leaving would start up GPU 0
             destination.copy_(source, non_blocking=True)
         destination.record_stream(self._copies)  # or torch might hand its memory out again too early
         return cast(Event, self._copies.record_event())

@@ -1,19 +1,27 @@
 """Where tensors live, and all that the back end asks of a GPU. Real ones are in `cuda`; the tests emulate one."""
 
+import contextlib
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from hybridload import system
+from hybridload.errors import HybridLoadError, UnavailableError
 
 log = logging.getLogger(__name__)
 
 Step = Callable[[], None]
+
+
+@contextlib.contextmanager
+def ordinary_tensors() -> Iterator[None]:
+    """The caller's thread may be training something, or making inference tensors, which later calls cannot write."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 class Place:
@@ -61,6 +69,10 @@ class Gpu(Place, ABC):
     def free_memory(self) -> int: ...
 
     @abstractmethod
+    def give_back(self) -> None:
+        """Leaves the memory of dead tensors to other processes."""
+
+    @abstractmethod
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor: ...
 
     @abstractmethod
@@ -88,7 +100,18 @@ class Gpu(Place, ABC):
         """Holds back the work that is queued from now on, but not the host."""
 
     @abstractmethod
-    def capturing(self) -> AbstractContextManager[Capture]: ...
+    def capturing(self) -> contextlib.AbstractContextManager[Capture]: ...
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        try:
+            with ordinary_tensors():
+                yield
+        except HybridLoadError:
+            raise
+        except RuntimeError as error:  # torch's and our launchers' alike
+            message = f"{self.name} failed while the model was loading ({first_line(error)})."
+            raise UnavailableError(f"{message} Pass a smaller `vram`, or device='cpu'.", device=self.name) from None
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.empty(*shape, dtype=dtype).zero_()

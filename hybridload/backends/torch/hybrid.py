@@ -17,6 +17,7 @@ from hybridload.backends.native.experts import ExpertStore
 from hybridload.backends.torch.expert_slots import ExpertSlots
 from hybridload.backends.torch.host import HostBank
 from hybridload.backends.torch.matrices import FEW_TOKENS, Matrices
+from hybridload.backends.torch.mixers import batched_product
 from hybridload.backends.torch.packing import Packing, Piece
 from hybridload.backends.torch.products import Bank, gated
 from hybridload.backends.torch.replay import OnHost
@@ -92,7 +93,7 @@ class HybridBank(Bank):
             x, lambda index, inputs: self._matrices[index].multiply(inputs, by_matrix[index]), numbers
         )
         weights = choices[:, 1] * (slots >= 0)
-        return torch.bmm(weights[:, None], results.view(*slots.shape, -1))[:, 0]
+        return batched_product(weights[:, None], results.view(*slots.shape, -1))[:, 0]
 
     def single(self, number: int, slot: int, x: Tensor) -> Tensor:
         self.slots.await_arrival([slot])

@@ -14,14 +14,13 @@ from hybridload.backends.backend import Traffic
 from hybridload.backends.native.experts import ExpertStore
 from hybridload.backends.torch import checks
 from hybridload.backends.torch.expert_slots import ExpertSlots
-from hybridload.backends.torch.gpu import HOST, Gpu, Place, first_line
+from hybridload.backends.torch.gpu import HOST, Gpu, Place
 from hybridload.backends.torch.host import Embedding, HostBank, HostLinear, HostStack
 from hybridload.backends.torch.hybrid import HybridBank, ImmovableBank, packings_of
 from hybridload.backends.torch.matrices import GpuLinear, GpuStack
 from hybridload.backends.torch.products import Bank, Linear, Stack
 from hybridload.backends.torch.staging import Staging
 from hybridload.checkpoint.parts import Parts
-from hybridload.errors import HybridLoadError, UnavailableError
 from hybridload.formats.stored import Floats
 from hybridload.planning.footprint import eager_scratch_bytes
 from hybridload.planning.plan import Plan
@@ -96,19 +95,13 @@ class Leaves:
         """Checks the kernels, makes sure of the planned room, and fills what is left with experts."""
         gpu, tier = self.gpu, self.plan.gpu
         assert gpu is not None
-        try:
-            with torch.no_grad():
-                self._staging = Staging(gpu, self._machine)
-                checks.check_types(self._staging, self.parts)
-                room = gpu.empty(tier.dense + tier.kv_cache + eager_scratch_bytes(self.parts.spec), dtype=torch.uint8)
-                banks = self._make_hybrid_banks(self._staging)
-                del room  # torch keeps it for the allocations that follow
-                self._fill_slots(banks)
-        except HybridLoadError:
-            raise
-        except RuntimeError as error:  # torch's and our launchers' alike
-            message = f"{gpu.name} failed while the model was loading ({first_line(error)})."
-            raise UnavailableError(f"{message} Pass a smaller `vram`, or device='cpu'.", device=gpu.name) from None
+        self._staging = Staging(gpu, self._machine)
+        checks.check_types(self._staging, self.parts)
+        sizes = tier.dense + tier.kv_cache, eager_scratch_bytes(self.parts.spec)
+        room = [gpu.empty(size, dtype=torch.uint8) for size in sizes]
+        banks = self._make_hybrid_banks(self._staging)
+        del room  # torch keeps the first for what follows, and can give the second back to make room for graphs
+        self._fill_slots(banks)
 
     def _make_hybrid_banks(self, staging: Staging) -> list[HybridBank]:
         """Returns those whose experts can move."""

@@ -13,6 +13,11 @@ from hybridload.schema.blocks import DeltaNet
 _DELTA_RUN = 64  # tokens that the delta rule solves for together
 
 
+def batched_product(a: Tensor, b: Tensor) -> Tensor:
+    """On a GPU, torch would compile an outer product with Triton, which needs a C compiler at run time."""
+    return a * b if a.shape[2] == 1 else torch.bmm(a, b)
+
+
 class KvCache:
     """A ring of positions, each with `heads` rows. For Q8_0, all codes come first and all scales after them."""
 
@@ -74,7 +79,8 @@ def attend(queries: Tensor, cache: KvCache, kv_heads: int, width: int, hidden: T
         earlier, peak = peak, torch.maximum(peak, scores.amax(3, keepdim=True))
         kept, weights = (earlier - peak).exp_(), scores.sub_(peak).exp_()
         total = torch.addcmul(weights.sum(3, keepdim=True), total, kept)
-        mixed = torch.bmm(weights.flatten(1, 2), rows[-kv_heads:, :, :width]).view_as(mixed).addcmul_(mixed, kept)
+        added = batched_product(weights.flatten(1, 2), rows[-kv_heads:, :, :width])
+        mixed = added.view_as(mixed).addcmul_(mixed, kept)
     return mixed.div_(total).flatten(0, 1).transpose(0, 1).contiguous()
 
 
@@ -96,7 +102,7 @@ def _delta_rule(queries: Tensor, keys: Tensor, values: Tensor, rates: Tensor, lo
     if keys.shape[1] > 1:
         system = rates * (keys @ keys.mT) * between
         changes = torch.linalg.solve_triangular(system, changes, upper=False, unitriangular=True)
-    result = decays * (queries @ state) + (queries @ keys.mT * between) @ changes
+    result = decays * (queries @ state) + batched_product(queries @ keys.mT * between, changes)
     state.mul_(decays[:, -1:]).baddbmm_((keys * between[:, -1, :, None]).mT, changes)
     return result
 
