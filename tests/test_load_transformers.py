@@ -2,6 +2,7 @@ import copy
 import io
 import runpy
 import sys
+from unittest import mock
 
 import peft
 import pytest
@@ -119,6 +120,10 @@ def test_torch_has_one_thread_during_a_small_step_and_gets_the_others_back(tiny)
         assert torch.get_num_threads() == 2
         model.generate(IDS.repeat(1, 4), max_new_tokens=2, eos_token_id=[])
         assert (seen, torch.get_num_threads()) == ([1, 2, 2, 1], 2)
+        model.model.norm.register_forward_hook(mock.Mock(side_effect=KeyboardInterrupt))
+        with torch.no_grad(), pytest.raises(KeyboardInterrupt):
+            model(IDS[:, :1])
+        assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(1)
 

@@ -6,6 +6,7 @@ After each of torch's parallel operations its idle threads spin, on the very cor
 import functools
 import threading
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,46 +17,68 @@ from transformers import GenerationMixin
 _SMALL_STEP = 2**20
 
 
-class _Loan(threading.local):
-    threads = 0  # what torch gets back; 0 while it has them
-    generating = False  # between two steps, choosing a token would wake them too
+class _Lender:
+    """New threads inherit the count that was set last, so only the first of several borrowers can trust its own."""
 
+    def __init__(self) -> None:
+        self._lock, self._borrowers, self._threads = threading.Lock(), set[int](), 0
 
-_loan = _Loan()
-
-
-def _give_back() -> None:
-    if _loan.threads:
-        torch.set_num_threads(_loan.threads)
-        _loan.threads = 0
-
-
-def _before_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    _give_back()
-    ids, cache = kwargs.get("input_ids"), kwargs.get("past_key_values")
-    if ids is not None and ids.is_cpu and not torch.is_grad_enabled():
-        positions = ids.shape[-1] + (0 if cache is None else int(cache.get_seq_length()))
-        if ids.numel() * positions * decoder.config.hidden_size <= _SMALL_STEP:
-            _loan.threads = torch.get_num_threads()
+    def borrow(self) -> None:
+        with self._lock:
+            if not self._borrowers:
+                self._threads = torch.get_num_threads()
+            self._borrowers.add(threading.get_ident())
             torch.set_num_threads(1)
 
+    def give_back(self) -> None:
+        with self._lock:
+            if threading.get_ident() in self._borrowers:
+                self._borrowers.remove(threading.get_ident())
+                torch.set_num_threads(self._threads)
 
-def _after_step(*_: object) -> None:
-    if not _loan.generating:
-        _give_back()
+
+class _Call(threading.local):
+    generating = False  # between two steps, choosing a token would wake torch's threads too
+
+
+_lender, _call = _Lender(), _Call()
+
+
+def _is_small(decoder: Any, kwargs: dict[str, Any]) -> bool:
+    ids, cache = kwargs.get("input_ids"), kwargs.get("past_key_values")
+    if ids is None or not ids.is_cpu or torch.is_grad_enabled():
+        return False
+    positions = ids.shape[-1] + (0 if cache is None else int(cache.get_seq_length()))
+    return bool(ids.numel() * positions * decoder.config.hidden_size <= _SMALL_STEP)
+
+
+def _with_steps_alone(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A hook would miss Ctrl-C."""
+
+    @functools.wraps(forward)
+    def step(decoder: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            _lender.borrow() if _is_small(decoder, kwargs) else _lender.give_back()
+            return forward(decoder, *args, **kwargs)
+        finally:
+            if not _call.generating:
+                _lender.give_back()
+
+    return step
 
 
 @functools.wraps(GenerationMixin.generate)
 def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
-    outer, _loan.generating = _loan.generating, True  # an assistant model generates inside another's call
+    outer, _call.generating = _call.generating, True  # an assistant model generates inside another's call
     try:
         return type(model).generate(model, *args, **kwargs)
     finally:
-        _loan.generating = outer
-        _after_step()
+        _call.generating = outer
+        if not outer:
+            _lender.give_back()
 
 
 def take_small_steps_alone(model: Any) -> None:
-    model.base_model.register_forward_pre_hook(_before_step, with_kwargs=True)
-    model.base_model.register_forward_hook(_after_step, always_call=True)
+    decoder = model.base_model
+    decoder.forward = types.MethodType(_with_steps_alone(type(decoder).forward), decoder)
     model.generate = types.MethodType(_generate, model)
