@@ -59,6 +59,23 @@ def test_a_destination_is_replaced_only_by_force(tiny, name, tmp_path):
     assert {tmp_path / each for each in contents(tmp_path)} == {*written, bystander}
 
 
+def test_force_removes_shards_of_any_name_and_no_script(tiny, tmp_path):
+    old = tiny().save(tmp_path / "out", max_shard_size="100KB")
+    index = old / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace('"model-', '"part-'))
+    for shard in list(old.glob("model-*")):
+        shard.rename(shard.with_name(shard.name.replace("model-", "part-")))
+    (script := old / "tokenization_notes.py").write_text("mine")
+    written = hybridload.convert(tiny().gguf, old, force=True)
+    assert set(old.iterdir()) == {*written, script}
+
+
+def test_a_mistyped_home_folder_is_an_ordinary_name(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert convert(tiny().folder, Path("~nobody-at-all/out.gguf")).is_file()
+    assert "~notes.txt" in command("diff", tiny().folder, tiny().gguf, "--text-file", "~notes.txt").stderr
+
+
 def test_the_source_is_never_overwritten(tiny, tmp_path):
     folder = tiny().copy(tmp_path / "source")
     path = Path(shutil.copy(tiny().gguf, tmp_path))

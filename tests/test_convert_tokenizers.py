@@ -6,7 +6,7 @@ import sentencepiece
 import tokenizers
 import torch
 import transformers
-from converting import convert
+from converting import command, convert
 from rewriting import GgufContents, edited_safetensors
 from tiny import TEMPLATE, edit_json
 
@@ -65,6 +65,21 @@ def test_an_unknown_split_rule_is_refused_unless_it_is_named(tiny, tmp_path):
         convert(folder, tmp_path / "out.gguf")
     path = convert(folder, tmp_path / "out.gguf", pre_tokenizer="gpt-2")
     assert GgufContents(path).keys["tokenizer.ggml.pre"] == "gpt-2"
+
+
+def test_tensors_are_verified_even_where_only_llama_cpp_knows_the_split_rule(tiny, tmp_path):
+    result = command("convert", tiny().folder, tmp_path / "out.gguf", "--pre-tokenizer", "chameleon", "--verify")
+    assert result.exit_code == 0
+    assert "does not know the pre-tokenizer 'chameleon'" in result.stderr
+    assert "Tokenizer: not compared" in result.stdout
+
+
+@pytest.mark.parametrize("kind", ["NFKC", "NFD", "Lowercase"])
+def test_a_normalizer_that_gguf_cannot_describe_is_refused(tiny, kind, tmp_path):
+    folder = tiny().copy(tmp_path / "source")
+    edit_json(folder / "tokenizer.json", normalizer={"type": kind})
+    with pytest.raises(hybridload.HybridLoadError, match="changes text before splitting"):
+        convert(folder, tmp_path / "out.gguf")
 
 
 @pytest.mark.parametrize("destination", ["out.gguf", "out"])
@@ -130,7 +145,8 @@ def test_a_real_model_chats_in_llama_cpp(smol, tmp_path):
     path = convert(smol, tmp_path / "smol.gguf", type="Q8_0")
     model = llama_cpp.Llama(str(path), n_ctx=128, n_threads=1, n_threads_batch=1, verbose=False)
     assert model.tokenize(TEXT.encode(), special=True) == pipeline_of(smol).encode(TEXT).ids
-    question = [{"role": "user", "content": "What is the capital of France?"}]
+    # Without "briefly", ending the reply and going on are a near-tie, which a CPU's rounding decides.
+    question = [{"role": "user", "content": "Answer briefly: what is the capital of France?"}]
     (choice,) = model.create_chat_completion(question, temperature=0, max_tokens=30)["choices"]
     assert "Paris" in choice["message"]["content"]
     assert choice["finish_reason"] == "stop"

@@ -15,7 +15,7 @@ from hybridload.errors import ContextError
 
 def measure(model: hybridload.Model, prompt_tokens: int, new_tokens: int, depth: int, seed: int) -> tuple[float, float]:
     """Tokens per second in prefill and in decode, on random tokens, which share no prefix with an earlier round."""
-    tokens = random.Random(seed).choices(range(model.checkpoint.config["vocab_size"]), k=prompt_tokens + depth + 1)
+    tokens = random.Random(seed).choices(range(model._vocabulary), k=prompt_tokens + depth + 1)
     prefill = model.generate(tokens[:prompt_tokens], max_new_tokens=1, temperature=0)
     decode = model.generate(tokens[prompt_tokens:], max_new_tokens=new_tokens + 1, temperature=0, ignore_eos=True)
     return prefill.stats.prefill_speed, decode.stats.decode_speed

@@ -1,7 +1,6 @@
 """`hybridload diff`"""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import click
@@ -13,6 +12,7 @@ from hybridload.cli.terminal import show
 from hybridload.conversion.comparison import SAMPLE_TEXT, Comparison, compare
 from hybridload.errors import ValidationError, listed
 from hybridload.formats.text_files import read_text
+from hybridload.sources.resolve import user_path
 
 _WORST = 10
 
@@ -46,7 +46,7 @@ def conclude(comparison: Comparison, most: int | None = _WORST) -> None:
     """Prints the findings, and ends with the status 1 unless they are of one model."""
     lines = [*_section("Config", comparison.config)]
     if comparison.tokenizer is None:
-        lines.append("Tokenizer: not compared, as one of them has none")
+        lines.append("Tokenizer: not compared, as one of them has none, or one of an unknown kind")
     else:
         lines += _section("Tokenizer", comparison.tokenizer)
     lines += _tensor_lines(comparison, most)
@@ -94,7 +94,7 @@ def command(
     if text_file is not None:
         if text is not None:
             raise click.UsageError("Give --text or --text-file, not both.")
-        text = read_text(Path(text_file).expanduser())
+        text = read_text(user_path(text_file))
     with (
         open_whole(first, SourceOptions(**options), precise=True) as ours,
         _open_second(second, options.get("config")) as theirs,

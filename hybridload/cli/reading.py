@@ -12,6 +12,7 @@ import click
 from hybridload.cli.terminal import tell
 from hybridload.errors import OptionError
 from hybridload.formats.text_files import decode_text, read_bytes
+from hybridload.sources.resolve import user_path
 
 QUOTES = '"""'
 _OTHER_ENCODING = "Name its encoding with --encoding, such as --encoding cp1252 or --encoding gb18030."
@@ -26,7 +27,7 @@ def at_keyboard() -> bool:
 
 
 def file_text(path: Path, encoding: str | None) -> str:
-    path = Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises on ~nobody
+    path = user_path(path)
     if not (text := decode_text(read_bytes(path), path, encoding, _OTHER_ENCODING)).strip():
         raise OptionError(f"{path} is empty. Put the text in it first.", path=path)
     return text

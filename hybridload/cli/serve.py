@@ -11,11 +11,12 @@ from hybridload.cli.terminal import tell
 from hybridload.errors import require_extra
 from hybridload.loading.load import load_model
 from hybridload.options import LoadOptions, options_of
+from hybridload.sources.resolve import user_path
 
 
 def _name_of(path: str) -> str:
     """Without the folders, which are no business of a client's. Links stay unresolved: the Hub's point to hashes."""
-    return Path(os.path.normpath(Path(path).expanduser().absolute())).name.removesuffix(".gguf")
+    return Path(os.path.normpath(user_path(path).absolute())).name.removesuffix(".gguf")
 
 
 @click.command("serve", short_help="Offer a model through the OpenAI API.")

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 from hybridload.checkpoint.checkpoint import Checkpoint
 from hybridload.checkpoint.weight import Weight
@@ -17,7 +16,7 @@ from hybridload.formats.types import FLOATS, TYPES, TensorType
 from hybridload.generation.sampling import check_number
 from hybridload.schema.table import Entry
 from hybridload.sizes import parse_size
-from hybridload.sources.resolve import PathLike
+from hybridload.sources.resolve import PathLike, user_path
 
 FORMATS = ("gguf", "safetensors", "ktransformers")
 
@@ -58,7 +57,7 @@ class ConvertOptions:
 
     @cached_property
     def importance(self) -> dict[str, Floats]:
-        return {} if self.imatrix is None else read_importance(Path(self.imatrix).expanduser())
+        return {} if self.imatrix is None else read_importance(user_path(self.imatrix))
 
 
 def kept_type(weight: Weight) -> TensorType:

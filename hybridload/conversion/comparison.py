@@ -13,7 +13,7 @@ from hybridload.conversion.differences import (
     tensor_difference,
     tokenizer_differences,
 )
-from hybridload.errors import OptionError, SourceNotFoundError
+from hybridload.errors import OptionError, SourceNotFoundError, UnsupportedError
 from hybridload.formats.stored import Floats
 from hybridload.loading.devices import Placement
 from hybridload.loading.load import model_of
@@ -42,7 +42,7 @@ class LogitDifference:
 @dataclass(frozen=True)
 class Comparison:
     config: list[str]
-    tokenizer: list[str] | None  # None if either has none
+    tokenizer: list[str] | None  # None if either has none that can be built
     tensors: list[TensorDifference]  # worst first
     unpaired: list[str]
     logits: LogitDifference | None
@@ -83,7 +83,7 @@ def _tokenizer_differences(first: Checkpoint, second: Checkpoint) -> list[str] |
     try:
         rows = max(each._parts.spec.vocabulary for each in (first, second))
         return tokenizer_differences(first.tokenizer, second.tokenizer, rows)
-    except SourceNotFoundError:
+    except (SourceNotFoundError, UnsupportedError):
         return None
 
 

@@ -3,6 +3,7 @@
 import json
 import random
 import tempfile
+import unicodedata
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -21,6 +22,8 @@ _INGREDIENTS = (
     "word|Word|WORD|camelCase|'s|'LL|é|e\u0301|Ёж|नमस्ते|中文|かな|한글|ᲐᲑ|ა|"
     "1|23|4567|٣|½|.|,!|$|+=|/|_|（|。|😀| | |  |\t|\n|\r\n|\u00a0"
 )
+_NORMALIZED_PROBE = "Word é e\u0301 \ufb01 \uff12\u2026"
+_KEEP_SAFETENSORS = "Keep the model as safetensors; `quant` quantizes those while loading."
 
 
 @cache
@@ -47,6 +50,20 @@ def split_rule_of(tokenizer: Tokenizer, whole_words_first: bool) -> str:
     adds_bos = bool(tokenizer._settings.before)
     best = max(alike, key=lambda rule: (rule.whole_words_first == whole_words_first, rule.adds_bos == adds_bos))
     return best.names[0]
+
+
+def _composes(tokenizer: Tokenizer) -> bool:
+    """Whether it normalizes text to NFC, the only change that a GGUF can describe, spaces aside."""
+    if (normalizer := tokenizer._pipeline.normalizer) is None:
+        return False
+    normalized = normalizer.normalize_str(_NORMALIZED_PROBE).replace(SPACE, " ").removeprefix(" ")
+    if normalized not in (_NORMALIZED_PROBE, unicodedata.normalize("NFC", _NORMALIZED_PROBE)):
+        raise UnsupportedError(
+            f"The tokenizer of {tokenizer._settings.origin} changes text before splitting it, in a way that a GGUF "
+            f"cannot describe: {_NORMALIZED_PROBE!r} becomes {normalized!r}. {_KEEP_SAFETENSORS}",
+            path=tokenizer._settings.origin,
+        )
+    return bool(normalized != _NORMALIZED_PROBE)
 
 
 def padding_token(index: int) -> str:
@@ -95,9 +112,10 @@ def _vocabulary_keys(tokenizer: Tokenizer, rows: int, pre_tokenizer: str | None)
         origin = tokenizer._settings.origin
         raise UnsupportedError(
             f"The tokenizer of {origin} is neither byte-level nor SentencePiece BPE, so it cannot go into a GGUF. "
-            "Keep the model as safetensors; `quant` quantizes those while loading.",
+            + _KEEP_SAFETENSORS,
             path=origin,
         )
+    composes = _composes(tokenizer)
     tokens, kinds = _tokens(tokenizer, rows, sentencepiece)
     if sentencepiece:
         if pre_tokenizer:
@@ -112,12 +130,11 @@ def _vocabulary_keys(tokenizer: Tokenizer, rows: int, pre_tokenizer: str | None)
             "add_space_prefix": prefixed,
         }
     else:
-        normalizer = tokenizer._pipeline.normalizer
         keys = {
             "model": "gpt2",
             "pre": pre_tokenizer or split_rule_of(tokenizer, model.ignore_merges),
             "merges": _merges(model),
-            "normalizer.nfc": normalizer is not None and normalizer.normalize_str("e\u0301") == "é",
+            "normalizer.nfc": composes,
         }
     return keys | {"tokens": tokens, "token_type": kinds}
 

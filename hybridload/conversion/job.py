@@ -20,12 +20,23 @@ from hybridload.conversion.staging import Staging
 from hybridload.conversion.tensors import Output, encoded
 from hybridload.conversion.to_gguf import gguf_files, own_text_keys
 from hybridload.conversion.to_safetensors import INDEX_FILE, ktransformers_files, safetensors_files, tokenizer_paths
-from hybridload.errors import OptionError, UnsupportedError, WriteError, listed
+from hybridload.errors import HybridLoadError, OptionError, UnsupportedError, WriteError, listed
+from hybridload.formats.text_files import read_json
 from hybridload.progress import Progress
 from hybridload.sizes import format_size
-from hybridload.sources.resolve import PathLike
+from hybridload.sources.resolve import PathLike, user_path
+from hybridload.text.split_rules import RULE_NAMED
 
 log = logging.getLogger(__name__)
+
+
+def _indexed_shards(folder: Path) -> list[Path]:
+    """Shards may have any name. An index that cannot be read lists none."""
+    try:
+        names = set(read_json(folder / INDEX_FILE)["weight_map"].values())
+    except (HybridLoadError, KeyError, AttributeError, TypeError):
+        return []
+    return [path for path in folder.glob("*.safetensors") if path.name in names]
 
 
 @dataclass
@@ -63,7 +74,7 @@ class Job:
         found = {path for path in self.folder.iterdir() if weights.fullmatch(path.name)}
         if not self.is_gguf:
             named = (self.folder / name for name in (INDEX_FILE, *(file.name for file in self.files)))
-            found |= {*filter(os.path.lexists, named), *tokenizer_paths(self.folder)}
+            found |= {*filter(os.path.lexists, named), *tokenizer_paths(self.folder), *_indexed_shards(self.folder)}
         return sorted(found)
 
     def _sources(self) -> Iterator[Path]:
@@ -75,7 +86,7 @@ class Job:
             else:
                 yield from (header.file.path for header in place.headers)
                 yield from [place.path.with_name("config.json")] if place.config else []
-        yield from [Path(self.options.imatrix).expanduser()] if self.options.imatrix else []
+        yield from [user_path(self.options.imatrix)] if self.options.imatrix else []
 
     def _check_place(self) -> None:
         outdated = self._outdated()
@@ -161,6 +172,11 @@ def _warn(tensors: list[Output], options: ConvertOptions) -> None:
             "Start from the original weights if you can.",
             *(len(twice), twice[0]),
         )
+    if options.pre_tokenizer and options.pre_tokenizer not in RULE_NAMED:
+        log.warning(
+            "hybridload does not know the pre-tokenizer %r, so it will need `config` (--config) to run this file.",
+            options.pre_tokenizer,
+        )
     if options.imatrix and all(tensor.importance is None for tensor in tensors):
         log.warning("%s is not used: it has nothing for any tensor that ggml quantizes here.", options.imatrix)
 
@@ -169,7 +185,7 @@ def _warn(tensors: list[Output], options: ConvertOptions) -> None:
 def prepare(source: PathLike, destination: PathLike, options: ConvertOptions, sources: SourceOptions) -> Iterator[Job]:
     if not isinstance(destination, str | os.PathLike) or destination == "":
         raise OptionError(f"The destination should be a path, not {destination!r}.", option="destination")
-    path = Path(destination).expanduser()
+    path = user_path(destination)
     is_gguf = path.suffix.lower() == ".gguf"
     if options.format and is_gguf != (options.format == "gguf"):
         raise OptionError(

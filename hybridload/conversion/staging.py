@@ -6,6 +6,7 @@ aside and the new ones in. If a run is killed, the next one finishes that step o
 
 import contextlib
 import fcntl
+import logging
 import os
 import shutil
 import signal
@@ -15,6 +16,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from hybridload.errors import WriteError
+
+log = logging.getLogger(__name__)
 
 _UNFINISHED = ".unfinished"
 
@@ -61,6 +64,7 @@ class Staging:
             pass  # some network file systems have no locks
         if self._whole.exists():
             self._move_in()
+            log.warning("An interrupted conversion in %s has now been completed.", self.folder)
         for leftover in (self._new, self._old):
             shutil.rmtree(leftover, ignore_errors=True)
         return self

@@ -34,7 +34,7 @@ INDEX_FILE = "model.safetensors.index.json"
 
 
 def tokenizer_paths(folder: Path) -> list[Path]:
-    patterns = (*_TOKENIZER_FILES, "additional_chat_templates/*.jinja", "tokenization_*.py")
+    patterns = (*_TOKENIZER_FILES, "additional_chat_templates/*.jinja")
     return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
 
 
@@ -83,7 +83,8 @@ def _text_files(checkpoint: Checkpoint) -> Iterator[File]:
     tokenizer = checkpoint.tokenizer
     settings, origin = tokenizer._settings, Path(tokenizer._settings.origin)
     if origin.is_dir():
-        yield from (File(str(path.relative_to(origin)), read_bytes(path)) for path in tokenizer_paths(origin))
+        paths = [*tokenizer_paths(origin), *sorted(origin.glob("tokenization_*.py"))]
+        yield from (File(str(path.relative_to(origin)), read_bytes(path)) for path in paths)
         if (generation := origin / "generation_config.json").exists():
             yield File(generation.name, read_bytes(generation))
             return
