@@ -21,8 +21,9 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
-X86 = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+VNNI = [*AVX512, "-mavx512vnni"]
+X86 = {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI, "avx512_bf16": [*VNNI, "-mavx512bf16"]}
 ARM = {"neon": ["-march=armv8.2-a+dotprod"]}
 TARGETS = {"portable": [], **{"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {})}
 

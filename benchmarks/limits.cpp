@@ -20,6 +20,12 @@ namespace {
 #if defined(__AVX512VNNI__)
 using Bytes = __m512i;
 Bytes add_products(Bytes sums, Bytes a, Bytes b) { return _mm512_dpbusd_epi32(sums, a, b); }
+#elif defined(__AVX512BW__)
+using Bytes = __m512i;
+Bytes add_products(Bytes sums, Bytes a, Bytes b) {
+  return _mm512_add_epi32(sums,
+                          _mm512_madd_epi16(_mm512_maddubs_epi16(a, b), _mm512_set1_epi16(1)));
+}
 #elif defined(__x86_64__)
 using Bytes = __m256i;
 Bytes add_products(Bytes sums, Bytes a, Bytes b) {

@@ -21,6 +21,9 @@ extern const Kernels kKernels;
 namespace avx512 {
 extern const Kernels kKernels;
 }
+namespace avx512_vnni {
+extern const Kernels kKernels;
+}
 namespace avx512_bf16 {
 extern const TypeKernels kBfloatKernels;
 }
@@ -35,7 +38,7 @@ struct Target {
 #if defined(__x86_64__)
 
 const Kernels* avx512_with_bf16() {
-  static Kernels kernels = avx512::kKernels;
+  static Kernels kernels = avx512_vnni::kKernels;
   static std::vector<TypeKernels> types(kernels.types, kernels.types + kernels.type_count);
   for (TypeKernels& type : types) {
     if (std::string_view(type.name) == "BF16") type = avx512_bf16::kBfloatKernels;
@@ -47,8 +50,12 @@ const Kernels* avx512_with_bf16() {
 std::vector<Target> simd_targets() {
   std::vector<Target> found;
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni")) {
-    if (__builtin_cpu_supports("avx512bf16")) found.push_back({"avx512_bf16", avx512_with_bf16()});
+      __builtin_cpu_supports("avx512dq")) {
+    if (__builtin_cpu_supports("avx512vnni")) {
+      if (__builtin_cpu_supports("avx512bf16"))
+        found.push_back({"avx512_bf16", avx512_with_bf16()});
+      found.push_back({"avx512_vnni", &avx512_vnni::kKernels});
+    }
     found.push_back({"avx512", &avx512::kKernels});
   }
   // Every CPU with these two has F16C, which older compilers cannot ask about.

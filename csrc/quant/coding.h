@@ -73,7 +73,13 @@ HL_INLINE Words spread_bits(Words words, int shift) {
 
 // 32 bytes of each block.
 HL_INLINE std::array<Words, 8> octet(const auto& block, int offset) {
-  const Quad low = block.quad(offset), high = block.quad(offset + 16);
+  Quad low, high;
+  if constexpr (requires { block.two_quads(offset); }) {
+    const auto both = block.two_quads(offset);
+    low = both[0], high = both[1];
+  } else {
+    low = block.quad(offset), high = block.quad(offset + 16);
+  }
   return {low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]};
 }
 

@@ -17,11 +17,11 @@ struct Floating {
   HL_INLINE static void decode(const auto& block, auto&& emit) {
     constexpr int kPerWord = 4 / sizeof(Stored);
     Group group;
-    HL_UNROLL for (int quad = 0; quad < kBytes / 16; ++quad) {
-      const Quad words = block.quad(16 * quad);
-      HL_UNROLL for (int value = 0; value < 4 * kPerWord; ++value) {
+    HL_UNROLL for (int part = 0; part < kBytes / 32; ++part) {
+      const auto words = octet(block, 32 * part);
+      HL_UNROLL for (int value = 0; value < 8 * kPerWord; ++value) {
         const int shift = value % kPerWord * 8 * sizeof(Stored);
-        group.values[4 * kPerWord * quad + value] = Type::widen(words[value / kPerWord] >> shift);
+        group.values[8 * kPerWord * part + value] = Type::widen(words[value / kPerWord] >> shift);
       }
     }
     emit(group);

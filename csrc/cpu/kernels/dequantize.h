@@ -13,6 +13,13 @@ struct Blocks {
     lanes.forget_addresses();
     return load_quad(lanes, offset);
   }
+  // Only some instruction sets gain by reading two at once.
+  template <class Rows = Strided>
+    requires requires(Rows rows) { load_two_quads(rows, 0); }
+  HL_INLINE std::array<Quad, 2> two_quads(int offset) const {
+    lanes.forget_addresses();
+    return load_two_quads(static_cast<Rows&>(lanes), offset);
+  }
 };
 
 template <FloatingType Type>
@@ -32,8 +39,9 @@ void expand_lane(const CodeGroup<kCoding>* groups, int count, int lane, float* o
   for (const auto* group = groups; group < groups + count; ++group) {
     HL_UNROLL for (int first = 0; first < kGroup; first += kLanes, output += kLanes) {
       Words words{};
-      HL_UNROLL for (int at = 0; at < kLanes; ++at) words[at] =
-          group->codes[(first + at) / 4][lane];
+      HL_UNROLL for (int at = 0; at < kLanes; ++at) {
+        words[at] = group->codes[(first + at) / 4][lane];
+      }
       const int span = first / kCoding.span;
       Floats values = to_float((words >> shifts & 255) - kCoding.zero) * group->scale[span][lane];
       if constexpr (kCoding.has_min) values -= group->min[span][lane];

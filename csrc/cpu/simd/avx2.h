@@ -56,28 +56,19 @@ HL_INLINE Quad load_quad(const Strided& rows, int offset) {
           (Words)_mm256_unpacklo_epi64(c, d), (Words)_mm256_unpackhi_epi64(c, d)};
 }
 
-// The byte product yields 16-bit sums of two. They are added up as such for as long as they cannot
-// overflow. Codes above 127 could overflow at once, so they come signed and lend their sign to the
-// inputs.
-template <int kMaxCode>
-struct ByteDot {
-  static constexpr bool kSigned = kMaxCode > 127;
-  static constexpr int kSafeSteps = kSigned ? 1 : 32767 / (2 * 127 * kMaxCode);
-  Ints sum;
-  __m256i shorts{};
+HL_INLINE Shorts multiply_unsigned(Words codes, Words inputs) {
+  return (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
+}
 
-  HL_INLINE void add(int step, Words codes, uint32_t inputs) {
-    const __m256i weights = (__m256i)codes, bytes = _mm256_set1_epi32(inputs);
-    const __m256i pairs =
-        kSigned ? _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(bytes, weights))
-                : _mm256_maddubs_epi16(weights, bytes);
-    if (step > 0 && step % kSafeSteps == 0) sum = total();
-    shorts = step % kSafeSteps == 0 ? pairs : _mm256_add_epi16(shorts, pairs);
-    asm("" : "+x"(shorts));  // keeps the compiler from regrouping the sums and spilling them
-  }
-  HL_INLINE Ints total() const {
-    return sum + (Ints)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
-  }
-};
+HL_INLINE Shorts multiply_signed(Words codes, Words inputs) {
+  return multiply_unsigned((Words)_mm256_abs_epi8((__m256i)codes),
+                           (Words)_mm256_sign_epi8((__m256i)inputs, (__m256i)codes));
+}
+
+HL_INLINE Ints widen_pairs(Shorts sums) {
+  return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
+}
 
 }  // namespace hybridload::HL_TARGET
+
+#include "cpu/simd/short_sums.h"

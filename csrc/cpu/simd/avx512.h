@@ -1,4 +1,4 @@
-// AVX-512 with VNNI: 16 lanes, 32 registers. See portable.h for what each operation means.
+// AVX-512, with or without VNNI: 16 lanes, 32 registers. portable.h says what each operation means.
 #pragma once
 
 // GCC 12 warns about the undefined vectors in its own header.
@@ -16,9 +16,14 @@
 namespace hybridload::HL_TARGET {
 
 constexpr int kRegisterTokens = 4;
-constexpr int kTileTokens = 6;
 constexpr int kValueVectors = 4;
+#ifdef __AVX512VNNI__
+constexpr int kTileTokens = 6;
 constexpr int kPrefetchLead = 6144;
+#else
+constexpr int kTileTokens = 5;
+constexpr int kPrefetchLead = 1024;
+#endif
 
 HL_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -44,14 +49,8 @@ HL_INLINE Words look_up(const uint8_t (&table)[16], Words nibbles) {
   return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)nibbles);
 }
 
-HL_INLINE Quad load_quad(const Strided& rows, int offset) {
-  __m512i part[4];  // part[i] holds rows i, i + 4, i + 8 and i + 12
-  HL_UNROLL for (int i = 0; i < 4; ++i) {
-    part[i] = _mm512_castsi128_si512(rows.at<__m128i>(i, offset));
-    part[i] = _mm512_inserti32x4(part[i], rows.at<__m128i>(i + 4, offset), 1);
-    part[i] = _mm512_inserti32x4(part[i], rows.at<__m128i>(i + 8, offset), 2);
-    part[i] = _mm512_inserti32x4(part[i], rows.at<__m128i>(i + 12, offset), 3);
-  }
+// part[i] holds 16 bytes of rows i, i + 4, i + 8 and i + 12.
+HL_INLINE Quad transpose(const __m512i (&part)[4]) {
   const __m512i a = _mm512_unpacklo_epi32(part[0], part[1]);
   const __m512i b = _mm512_unpacklo_epi32(part[2], part[3]);
   const __m512i c = _mm512_unpackhi_epi32(part[0], part[1]);
@@ -60,6 +59,48 @@ HL_INLINE Quad load_quad(const Strided& rows, int offset) {
           (Words)_mm512_unpacklo_epi64(c, d), (Words)_mm512_unpackhi_epi64(c, d)};
 }
 
+HL_INLINE Quad load_quad(const Strided& rows, int offset) {
+  __m512i part[4];
+  HL_UNROLL for (int i = 0; i < 4; ++i) {
+    part[i] = _mm512_castsi128_si512(rows.at<__m128i>(i, offset));
+    part[i] = _mm512_inserti32x4(part[i], rows.at<__m128i>(i + 4, offset), 1);
+    part[i] = _mm512_inserti32x4(part[i], rows.at<__m128i>(i + 8, offset), 2);
+    part[i] = _mm512_inserti32x4(part[i], rows.at<__m128i>(i + 12, offset), 3);
+  }
+  return transpose(part);
+}
+
+// Two quads in half the loads.
+HL_INLINE std::array<Quad, 2> load_two_quads(const Strided& rows, int offset) {
+  const auto pair = [&](int row) HL_LAMBDA {
+    return _mm512_inserti64x4(_mm512_castsi256_si512(rows.at<__m256i>(row, offset)),
+                              rows.at<__m256i>(row + 4, offset), 1);
+  };
+  __m512i low[4], high[4];
+  HL_UNROLL for (int i = 0; i < 4; ++i) {
+    const __m512i first = pair(i), second = pair(i + 8);
+    low[i] = _mm512_shuffle_i32x4(first, second, 0x88);
+    high[i] = _mm512_shuffle_i32x4(first, second, 0xdd);
+  }
+  return {transpose(low), transpose(high)};
+}
+
+HL_INLINE Shorts multiply_unsigned(Words codes, Words inputs) {
+  return (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs);
+}
+
+HL_INLINE Shorts multiply_signed(Words codes, Words inputs) {
+  const __mmask64 negative = _mm512_movepi8_mask((__m512i)codes);
+  return multiply_unsigned(
+      (Words)_mm512_abs_epi8((__m512i)codes),
+      (Words)_mm512_mask_sub_epi8((__m512i)inputs, negative, __m512i{}, (__m512i)inputs));
+}
+
+HL_INLINE Ints widen_pairs(Shorts sums) {
+  return (Ints)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1));
+}
+
+#ifdef __AVX512VNNI__
 template <int kMaxCode>
 struct ByteDot {
   static constexpr bool kSigned = false;
@@ -74,5 +115,10 @@ struct ByteDot {
   }
   HL_INLINE Ints total() const { return sum; }
 };
+#endif
 
 }  // namespace hybridload::HL_TARGET
+
+#ifndef __AVX512VNNI__
+#include "cpu/simd/short_sums.h"
+#endif

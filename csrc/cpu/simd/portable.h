@@ -76,7 +76,6 @@ struct ByteDot {
   Ints sum;
 
   HL_INLINE void add(int, Words codes, uint32_t inputs) {
-    using Shorts = Vector<int16_t, 2 * kLanes>;
     const Words all = Words{} + inputs;
     const Shorts products[2] = {(Shorts)(codes & 0x00ff00ffu) * ((Shorts)(all << 8) >> 8),
                                 (Shorts)(codes >> 8 & 0x00ff00ffu) * ((Shorts)all >> 8)};

@@ -23,6 +23,7 @@ using Vector = typename VectorOf<Element, kCount>::Type;
 
 using Words = Vector<uint32_t>;
 using Ints = Vector<int32_t>;
+using Shorts = Vector<int16_t, 2 * kLanes>;
 using Floats = Vector<float>;
 using Quad = std::array<Words, 4>;
 
