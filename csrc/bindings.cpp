@@ -18,6 +18,7 @@
 #include "cpu/ops/operations.h"
 #include "cpu/products.h"
 #include "cpu/sampler.h"
+#include "gguf_strings.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -114,6 +115,23 @@ void bind_weights(nb::module_& module) {
             dequantize_rows(matrix, 0, matrix.rows, output.data());
           },
           "output"_a.noconvert());
+}
+
+void bind_strings(nb::module_& module) {
+  module.def("strings_size", [](Bytes data, size_t count) {
+    return walk_strings({data.data(), data.size()}, count, [](std::string_view) {});
+  });
+  module.def("strings", [](Bytes data, size_t count) {
+    nb::list strings;
+    const auto size = walk_strings({data.data(), data.size()}, count, [&](std::string_view text) {
+      const nb::object decoded =
+          nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
+      if (!decoded) throw nb::python_error();
+      strings.append(decoded);
+    });
+    require(size.has_value(), "the strings run past the data");
+    return strings;
+  });
 }
 
 // A program, and the least that a pass must give it.
@@ -309,7 +327,7 @@ void bind_program(nb::module_& module) {
              Slot output, const std::string& type_name, int cache, float scale, int window,
              Values sinks) {
             const TypeKernels& type = type_named(kernels, type_name);
-            require(type.weigh_values, "a cache cannot have this type");
+            require(type.weigh, "a cache cannot have this type");
             require(queries.heads % keys.heads == 0 && queries.width == keys.width,
                     "the queries do not fit the keys");
             self.add(ops::attend({queries, keys, values, output, &type, self.use_state(cache),
@@ -341,6 +359,7 @@ void bind_program(nb::module_& module) {
 NB_MODULE(_native, module) {
   using namespace hybridload;
   nb::set_leak_warnings(false);  // a model that is still open at exit is no mistake
+  bind_strings(module);
   bind_weights(module);
   bind_settings(module);
   bind_cache(module);

@@ -93,12 +93,12 @@ void add_type_cases(const TypeKernels& portable, const auto& add) {
       return Values(packed.begin(), packed.end());
     });
   }
-  if (portable.weigh_values) {
-    add(name + " weigh_values", [=](const Kernels& kernels) {
+  if (portable.weigh) {
+    add(name + " weigh", [=](const Kernels& kernels) {
       Values sums(8 * 96);
       type_named(kernels, name)
-          .weigh_values(values.data(), 8, blocks.data(), blocks.size() / kRows, kRows, 96,
-                        sums.data());
+          .weigh({values.data(), kSegment, 8, blocks.data(), std::ssize(blocks) / kRows, kRows, 96,
+                  sums.data(), 96, blocks.data()});
       return sums;
     });
   }

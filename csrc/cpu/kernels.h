@@ -28,6 +28,20 @@ struct Gating {
   float limit = 0;
 };
 
+// output[query] = the sum of weights[query][row] * rows[row], for rows of a cache.
+struct Weighing {
+  const float* weights;
+  int64_t weight_stride;
+  int queries;
+  const uint8_t* rows;
+  int64_t row_bytes;
+  int count;
+  int width;  // a whole number of groups
+  float* output;
+  int64_t output_stride;
+  const uint8_t* upcoming;  // as many bytes as the rows have are prefetched from here
+};
+
 struct TypeKernels {
   const char* name;
   int block_values;  // 1 for floating-point types
@@ -40,10 +54,7 @@ struct TypeKernels {
 
   // Null for most types. Pads the last group with zeros.
   void (*quantize)(const float* values, int count, uint8_t* output);
-  // Null but for the types of a cache: output[query] = sum of weights[query][position] *
-  // values[position]. `weights` has rows of kSegment, and `width` is a whole number of groups.
-  void (*weigh_values)(const float* weights, int queries, const uint8_t* values, int64_t row_bytes,
-                       int positions, int width, float* output);
+  void (*weigh)(const Weighing&);  // null but for the types of a cache
 };
 
 // The softmax of one query over some positions, before its division by `sum`.

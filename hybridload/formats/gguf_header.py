@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from hybridload import _native
 from hybridload.errors import FormatError
 from hybridload.formats import limits
 from hybridload.formats.diagnosis import check_extents, damaged
@@ -18,7 +19,6 @@ from hybridload.formats.types import ggml_type
 MAGIC = b"GGUF"
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_length_at = struct.Struct("<Q").unpack_from
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,9 @@ class _Array:
     count: int
 
     def decode(self) -> list[Any]:
-        if self.element != _STRING:
-            return list(np.frombuffer(self.data, "<" + _SCALARS[self.element]).tolist())
-        data, end, strings = self.data, 0, []
-        for _ in range(self.count):
-            start = end + 8
-            end = start + _length_at(data, end)[0]
-            strings.append(data[start:end].decode(errors="replace"))
-        return strings
+        if self.element == _STRING:
+            return _native.strings(np.frombuffer(self.data, np.uint8), self.count)
+        return list(np.frombuffer(self.data, "<" + _SCALARS[self.element]).tolist())
 
 
 class Metadata(Mapping[str, Any]):
@@ -87,13 +82,10 @@ class _Cursor:
         return self.take(self.count("bytes for one string", limit)).decode(errors="replace")
 
     def strings_size(self, count: int) -> int:
-        data, end = self.data, self.position
-        try:
-            for _ in range(count):
-                end += 8 + _length_at(data, end)[0]
-        except (struct.error, OverflowError):
-            raise self.overrun() from None
-        return end - self.position
+        size = _native.strings_size(np.frombuffer(self.data, np.uint8)[self.position : self.end], count)
+        if size is None:
+            raise self.overrun()
+        return size
 
     def value(self, key: str) -> Any:
         kind = self.number("I")
@@ -164,4 +156,4 @@ def architecture_in(start: bytes) -> str | None:
     _, found, rest = start.partition(key)
     if not (start.startswith(MAGIC) and found and len(rest) > 8):
         return None
-    return rest[8 : 8 + _length_at(rest)[0]].decode(errors="replace")
+    return rest[8 : 8 + int.from_bytes(rest[:8], "little")].decode(errors="replace")

@@ -1,7 +1,8 @@
-// The two steps of attention that follow the scores, which are an ordinary matrix product.
+// The steps of attention: the softmax, and weighted sums of a cache's rows.
 #pragma once
 
 #include "cpu/kernels/elementwise.h"
+#include "cpu/kernels/prefetcher.h"
 #include "quant/floats.h"
 #include "quant/plain.h"
 
@@ -27,13 +28,6 @@ inline SoftmaxPart exponentiate(float* scores, int begin, int end, int count, fl
   return {top, sum_of(sums)};
 }
 
-struct ValueRows {
-  const uint8_t* data;
-  int64_t row_bytes;
-  int positions;
-  int first_column;
-};
-
 HL_INLINE Floats load_values(F16, const uint8_t* row, int column) {
   return load_halves(row + 2 * column);
 }
@@ -44,64 +38,71 @@ HL_INLINE Floats load_values(Q8_0, const uint8_t* row, int column) {
   return to_float(load_bytes(block + 2 + column % kGroup)) * load_halves(&scale);
 }
 
-template <class Type, int kVectors, int kQueries = 6>
-void weigh_tile(const float* weights, int queries, ValueRows values, float* output, int width) {
+constexpr int kTileQueries = 6;
+
+// For up to kQueries queries from `first` on, and kVectors vectors of columns.
+template <class Type, int kVectors, int kQueries>
+void weigh_tile(const Weighing& job, int first, int first_column, Prefetcher& prefetcher) {
   if constexpr (kQueries > 1) {
-    if (queries < kQueries) {
-      return weigh_tile<Type, kVectors, kQueries - 1>(weights, queries, values, output, width);
+    if (job.queries - first < kQueries) {
+      return weigh_tile<Type, kVectors, kQueries - 1>(job, first, first_column, prefetcher);
     }
   }
+  const float* weights = job.weights + first * job.weight_stride;
+  const uint8_t* row = job.rows + first_column / kGroup * Type::kBytes;
+  Prefetcher ahead = prefetcher;
   Floats sums[kQueries][kVectors] = {};
-  for (int64_t position = 0; position < values.positions; ++position) {
-    const uint8_t* row = values.data + position * values.row_bytes;
-    Floats value[kVectors];
+  for (int index = 0; index < job.count; ++index, ++weights, row += job.row_bytes) {
+    ahead.step<CacheLevel::kSecond>();
+    Floats values[kVectors];
     HL_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-      const int column = values.first_column + vector * kLanes;
-      if (vector * kLanes % kGroup == 0) {
-        __builtin_prefetch(row + column / kGroup * Type::kBytes + 32 * values.row_bytes);
-      }
-      value[vector] = load_values(Type{}, row, column);
+      values[vector] = load_values(Type{}, row, first_column % kGroup + vector * kLanes);
     }
     HL_UNROLL for (int query = 0; query < kQueries; ++query) {
-      const Floats weight = broadcast(weights[query * kSegment + position]);
+      const Floats weight = broadcast(weights[query * job.weight_stride]);
       HL_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-        sums[query][vector] = fma(value[vector], weight, sums[query][vector]);
+        sums[query][vector] = fma(values[vector], weight, sums[query][vector]);
       }
     }
   }
+  prefetcher = ahead;
   HL_UNROLL for (int query = 0; query < kQueries; ++query) {
+    float* output = job.output + (first + query) * job.output_stride + first_column;
     HL_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-      store(output + query * width + vector * kLanes, sums[query][vector]);
+      store(output + vector * kLanes, sums[query][vector]);
     }
   }
 }
 
-template <class Type>
-void weigh_values(const float* weights, int queries, const uint8_t* values, int64_t row_bytes,
-                  int positions, int width, float* output) {
-  const auto weigh_columns = [&](auto weigh, int vectors, int column) {
-    for (; width - column >= vectors * kLanes; column += vectors * kLanes) {
-      for (int query = 0; query < queries; query += 6) {
-        weigh(weights + query * kSegment, queries - query, {values, row_bytes, positions, column},
-              output + query * width + column, width);
-      }
+// Goes on from `column` for as long as whole tiles fit, and returns where it stopped.
+template <class Type, int kVectors, int kQueries = kTileQueries>
+int weigh_columns(const Weighing& job, int column) {
+  constexpr int kColumns = kVectors * kLanes;
+  const int tiles = (job.queries + kQueries - 1) / kQueries;
+  for (; job.width - column >= kColumns; column += kColumns) {
+    const int64_t bytes = job.count * int64_t{Type::kBytes};  // for each group of columns
+    Prefetcher ahead(job.upcoming + bytes * column / kGroup, bytes * kColumns / kGroup,
+                     tiles * job.count);
+    for (int first = 0; first < job.queries; first += kQueries) {
+      weigh_tile<Type, kVectors, kQueries>(job, first, column, ahead);
     }
-    return column;
-  };
-  // Few queries leave registers for more columns, and need them to hide the latency of the sums.
-  int done = queries <= 2
-                 ? weigh_columns(weigh_tile<Type, 2 * kValueVectors, 2>, 2 * kValueVectors, 0)
-                 : 0;
-  done = weigh_columns(weigh_tile<Type, kValueVectors>, kValueVectors, done);
-  weigh_columns(weigh_tile<Type, 2>, 2, done);
+  }
+  return column;
 }
 
-using WeighValues = decltype(TypeKernels::weigh_values);
 template <class Type>
-constexpr WeighValues kWeighValues = nullptr;
+void weigh(const Weighing& job) {
+  // Few queries leave registers for more columns, and need them to hide the latency of the sums.
+  int done = job.queries <= 2 ? weigh_columns<Type, 2 * kValueVectors, 2>(job, 0) : 0;
+  done = weigh_columns<Type, kValueVectors>(job, done);
+  weigh_columns<Type, 2>(job, done);
+}
+
+template <class Type>
+constexpr decltype(TypeKernels::weigh) kWeigh = nullptr;
 template <>
-inline constexpr WeighValues kWeighValues<F16> = weigh_values<F16>;
+inline constexpr auto kWeigh<F16> = weigh<F16>;
 template <>
-inline constexpr WeighValues kWeighValues<Q8_0> = weigh_values<Q8_0>;
+inline constexpr auto kWeigh<Q8_0> = weigh<Q8_0>;
 
 }  // namespace hybridload::HL_TARGET

@@ -6,30 +6,11 @@
 
 #include "cpu/kernels/dequantize.h"
 #include "cpu/kernels/dot.h"
+#include "cpu/kernels/prefetcher.h"
 
 namespace hybridload::HL_TARGET {
 
 constexpr int kTileRows = 2 * kLanes;
-
-// Asks for the rows that come next, a little at a time. A tile reads its rows side by side, a
-// pattern that the hardware does not foresee, and a core only reaches its bandwidth if requests are
-// in flight throughout the arithmetic.
-class Prefetcher {
- public:
-  HL_INLINE Prefetcher(const void* start, int64_t bytes, int steps)
-      : next_(reinterpret_cast<uintptr_t>(start)), stride_((bytes + steps - 1) / steps) {}
-
-  HL_INLINE void step() {
-    for (int64_t at = 0; at < stride_; at += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next_ + at));
-    }
-    next_ += stride_;
-  }
-
- private:
-  uintptr_t next_;  // may run past the mapping, which a prefetch ignores
-  int64_t stride_;
-};
 
 HL_INLINE int groups_of(const Matrix& matrix) { return (matrix.columns + kGroup - 1) / kGroup; }
 
@@ -96,6 +77,8 @@ void multiply_in_registers(const Matrix& matrix, int first_row, int rows, const 
                            uint8_t* spare) {
   using Product = Dot<typename Type::Group>;
   constexpr int kGroupBytes = kLanes * Type::kBytes * kGroup / Type::kValues;
+  // One tile of floats fills the first cache by itself.
+  constexpr CacheLevel kLevel = FloatingType<Type> ? CacheLevel::kSecond : CacheLevel::kFirst;
   prefetch_first_tile(matrix, first_row, kLanes);
   for (int done = 0; done < rows; done += kLanes) {
     const int row = first_row + done, lanes = least(kLanes, rows - done);
@@ -110,7 +93,7 @@ void multiply_in_registers(const Matrix& matrix, int first_row, int rows, const 
     decode_rows<Type>(matrix, row, lanes, spare, [&](auto write) HL_LAMBDA {
       typename Type::Group group;
       write(group);
-      ahead.step();
+      ahead.step<kLevel>();
       Product::accumulate(&group, inputs, index++, totals);
     });
     HL_UNROLL for (int token = 0; token < kTokens; ++token) {

@@ -20,7 +20,7 @@ constexpr TypeKernels kernels_of() {
           .dequantize = dequantize<Type>,
           .multiply = multiply<Type>,
           .quantize = kQuantize<Type>,
-          .weigh_values = kWeighValues<Type>};
+          .weigh = kWeigh<Type>};
 }
 
 template <class... Types>

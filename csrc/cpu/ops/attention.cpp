@@ -1,4 +1,4 @@
-// Causal attention over a cache.
+// Causal attention over a KvCache.
 //
 // Each segment of the cache gets a softmax of its own, and the segments are then merged in order.
 // Prefill merges as it goes. Decode spreads the segments over the threads and merges afterwards.
@@ -7,52 +7,15 @@
 #include <stdexcept>
 
 #include "cpu/dispatch.h"
+#include "cpu/ops/kv_cache.h"
 #include "cpu/ops/operations.h"
 #include "cpu/products.h"
 
 namespace hybridload::ops {
 namespace {
 
-// A cache is [segments][heads][keys, values][kSegment][row], and a row is padded to whole groups.
-// Segments are used in a ring, so a layer with a window needs only a few.
-class Cache {
- public:
-  Cache(const Attention& attention, std::span<uint8_t> memory)
-      : type(*attention.type),
-        key_bytes(row_bytes(attention.keys.width)),
-        value_bytes(attention.values ? row_bytes(attention.values->width) : key_bytes),
-        values_offset_(attention.values ? kSegment * key_bytes : 0),
-        head_bytes_(values_offset_ + kSegment * value_bytes),
-        segment_bytes_(head_bytes_ * attention.keys.heads),
-        segments_(static_cast<int>(memory.size() / segment_bytes_)),
-        memory_(memory.data()) {}
-
-  int segments() const { return segments_; }
-  uint8_t* key(int head, int position) const {
-    return start(head, position) + position % kSegment * key_bytes;
-  }
-  uint8_t* value(int head, int position) const {
-    return start(head, position) + values_offset_ + position % kSegment * value_bytes;
-  }
-
-  const TypeKernels& type;
-  const int64_t key_bytes, value_bytes;
-
- private:
-  int64_t row_bytes(int width) const {
-    return groups_in(width) * kGroup / type.block_values * type.block_bytes;
-  }
-  uint8_t* start(int head, int position) const {
-    return memory_ + position / kSegment % segments_ * segment_bytes_ + head * head_bytes_;
-  }
-
-  const int64_t values_offset_, head_bytes_, segment_bytes_;
-  const int segments_;
-  uint8_t* const memory_;
-};
-
 // A pass's queries for one key head are numbered token by token. A block is a run of them.
-constexpr int kBlockQueries = 96;
+constexpr int kBlockQueries = KvCache::kMostQueries;
 
 struct Block {
   int head, first, count;
@@ -66,7 +29,7 @@ struct Partial {
 
 class Attender {
  public:
-  Attender(const Attention& attention, const Pass& pass, const Cache& cache)
+  Attender(const Attention& attention, const Pass& pass, const KvCache& cache)
       : attention_(attention),
         pass_(pass),
         cache_(cache),
@@ -75,7 +38,7 @@ class Attender {
         queries_(pass.tokens * sharing_),
         width_(groups_in(attention.output.width) * kGroup),
         key_groups_(groups_in(attention.keys.width)),
-        query_bytes_(encoded_bytes(cache.type.encoding, attention.keys.width)) {}
+        query_bytes_(cache.query_bytes()) {}
 
   void run() {
     const int last = pass_.position + pass_.tokens - 1;
@@ -137,10 +100,8 @@ class Attender {
     pass_.each_token(2 * keys.size(), [&](int token) {
       const int position = pass_.position + token;
       for (int head = 0; head < keys.heads; ++head) {
-        cache_.type.quantize(pass_.at(token, keys, head), keys.width, cache_.key(head, position));
-        if (!values) continue;
-        cache_.type.quantize(pass_.at(token, *values, head), values->width,
-                             cache_.value(head, position));
+        cache_.put_key(head, position, pass_.at(token, keys, head));
+        if (values) cache_.put_value(head, position, pass_.at(token, *values, head));
       }
     });
   }
@@ -158,27 +119,15 @@ class Attender {
     const int start = segment * kSegment;
     const int positions =
         std::clamp(position_of(block.first + block.count - 1) + 1 - start, 0, kSegment);
-    const uint8_t* queries[kBlockQueries];
-    for (int index = 0; index < block.count; ++index) {
-      queries[index] = scratch.queries + index * query_bytes_;
-    }
-    Matrix keys;
-    keys.type = &cache_.type;
-    keys.data = cache_.key(block.head, start);
-    keys.row_bytes = cache_.key_bytes;
-    keys.rows = kSegment;
-    keys.columns = key_groups_ * kGroup;
-    // Whole groups of keys are the fast case, and the scores past `positions` are ignored.
-    multiply(kernels_, keys, 0, groups_in(positions) * kGroup,
-             {queries, block.count, scratch.scores, kSegment}, scratch.tile);
+    const KvCache::Segment cached = cache_.segment(block.head, segment, positions);
+    cache_.score(kernels_, cached, scratch.queries, block.count, scratch.scores, scratch.tile);
     for (int index = 0; index < block.count; ++index) {
       const int position = position_of(block.first + index);
       part.softmax[index] = kernels_.exponentiate(
           scratch.scores + index * kSegment, first_visible(position) - start,
           std::min(positions, position + 1 - start), positions, attention_.scale);
     }
-    cache_.type.weigh_values(scratch.scores, block.count, cache_.value(block.head, start),
-                             cache_.value_bytes, positions, width_, part.sums);
+    cache_.weigh(cached, scratch.scores, block.count, part.sums);
   }
 
   // A sink takes its share of the softmax and adds no value.
@@ -264,7 +213,7 @@ class Attender {
 
   const Attention& attention_;
   const Pass& pass_;
-  const Cache& cache_;
+  const KvCache& cache_;
   const Kernels& kernels_;
   const int sharing_;  // query heads for each key head
   const int queries_;  // for each key head
@@ -276,7 +225,7 @@ class Attender {
 
 Operation attend(Attention attention) {
   return [attention = std::move(attention)](Pass& pass) {
-    const Cache cache(attention, pass.state[attention.cache]);
+    const KvCache cache(attention, pass.state[attention.cache]);
     Attender(attention, pass, cache).run();
   };
 }

@@ -86,6 +86,8 @@ class ExpertMixer {
     int gate, up;
   };
   static constexpr int64_t kPanelFloats = kMostTokens * kGroup;
+  static constexpr int kCachedTokens =
+      32;  // a group of rows for these leaves room in the first cache
 
   void prepare(const Kernels& kernels) {
     for (const auto& [gate, up, down] : experts_) {
@@ -127,8 +129,8 @@ class ExpertMixer {
 
   int64_t result_stride() const { return groups_in(output_.width) * kGroup + 16; }
 
-  // Gate and up are computed a group of rows at a time, which is activated and encoded for `down`
-  // while it is still in the cache.
+  // Gate and up are computed a panel of rows at a time, which is activated and encoded for `down`
+  // while it is still in the cache. The fewer the tokens, the longer each is read without a break.
   void expand(const Pass& pass) {
     const Kernels& kernels = pass.kernels();
     const auto memory =
@@ -146,8 +148,9 @@ class ExpertMixer {
       const auto& [gate, up, down] = expert.matrices;
       const Encoding encoding = encoding_for(kernels, down);
       const int end = piece.first_row + piece.rows;
-      for (int row = piece.first_row; row < end; row += kGroup) {
-        const int rows = std::min(kGroup, end - row);
+      const int panel_rows = std::max(1, kCachedTokens / piece.tokens) * kGroup;
+      for (int row = piece.first_row; row < end; row += panel_rows) {
+        const int rows = std::min(panel_rows, end - row);
         multiply(kernels, gate, row, rows, {gate_inputs, piece.tokens, gates, rows}, scratch);
         multiply(kernels, up, row, rows, {up_inputs, piece.tokens, ups, rows}, scratch);
         kernels.gate(ups, gates, piece.tokens * rows, gating_);

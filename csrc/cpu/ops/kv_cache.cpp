@@ -1,0 +1,98 @@
+#include "cpu/ops/kv_cache.h"
+
+#include <algorithm>
+
+#include "cpu/products.h"
+
+namespace hybridload::ops {
+namespace {
+
+constexpr int kStrip = 64;  // positions; the widest kernel takes this many at once
+using Half = uint16_t;
+
+}  // namespace
+
+KvCache::KvCache(const Attention& attention, std::span<uint8_t> memory)
+    : type(*attention.type),
+      attention_(attention),
+      keys_in_columns_(attention.values && type.block_bytes == sizeof(Half)),
+      key_bytes_(row_bytes(attention.keys.width)),
+      value_bytes_(attention.values ? row_bytes(attention.values->width) : key_bytes_),
+      values_offset_(attention.values ? kSegment * key_bytes_ : 0),
+      head_bytes_(values_offset_ + kSegment * value_bytes_),
+      segment_bytes_(head_bytes_ * attention.keys.heads),
+      segments_(static_cast<int>(memory.size() / segment_bytes_)),
+      memory_(memory.data()) {}
+
+int64_t KvCache::row_bytes(int width) const {
+  return groups_in(width) * kGroup / type.block_values * type.block_bytes;
+}
+
+int64_t KvCache::query_bytes() const { return encoded_bytes(type.encoding, attention_.keys.width); }
+
+void KvCache::put_key(int head, int position, const float* key) const {
+  uint8_t* const keys = start(head, position / kSegment);
+  const int row = position % kSegment, width = attention_.keys.width;
+  if (!keys_in_columns_) return type.quantize(key, width, keys + row * key_bytes_);
+  Half* const place =
+      reinterpret_cast<Half*>(keys + row / kStrip * kStrip * key_bytes_) + row % kStrip;
+  for (int first = 0; first < width; first += kGroup) {
+    Half halves[kGroup];
+    const int count = std::min(kGroup, width - first);
+    type.quantize(key + first, count, reinterpret_cast<uint8_t*>(halves));
+    for (int column = 0; column < count; ++column)
+      place[(first + column) * kStrip] = halves[column];
+  }
+}
+
+void KvCache::put_value(int head, int position, const float* value) const {
+  uint8_t* const values = start(head, position / kSegment) + values_offset_;
+  type.quantize(value, attention_.values->width, values + position % kSegment * value_bytes_);
+}
+
+void KvCache::score(const Kernels& kernels, const Segment& segment, const uint8_t* encoded,
+                    int queries, float* scores, uint8_t* scratch) const {
+  if (keys_in_columns_) {
+    for (int first = 0; first < segment.positions; first += kStrip) {
+      const uint8_t* strip = segment.start + first * key_bytes_;
+      type.weigh({.weights = reinterpret_cast<const float*>(encoded),
+                  .weight_stride = query_bytes() / int64_t{sizeof(float)},
+                  .queries = queries,
+                  .rows = strip,
+                  .row_bytes = kStrip * sizeof(Half),
+                  .count = attention_.keys.width,
+                  .width = kStrip,
+                  .output = scores + first,
+                  .output_stride = kSegment,
+                  .upcoming = strip + values_offset_});
+    }
+    return;
+  }
+  const uint8_t* inputs[kMostQueries];
+  for (int query = 0; query < queries; ++query) inputs[query] = encoded + query * query_bytes();
+  Matrix keys;
+  keys.type = &type;
+  keys.data = segment.start;
+  keys.row_bytes = key_bytes_;
+  keys.rows = kSegment;
+  keys.columns = groups_in(attention_.keys.width) * kGroup;
+  const int rows = groups_in(segment.positions) * kGroup;  // whole groups are the fast case
+  multiply(kernels, keys, 0, rows, {inputs, queries, scores, kSegment}, scratch);
+}
+
+void KvCache::weigh(const Segment& segment, const float* weights, int queries, float* sums) const {
+  const uint8_t* values = segment.start + values_offset_;
+  const int width = groups_in(attention_.output.width) * kGroup;
+  type.weigh({.weights = weights,
+              .weight_stride = kSegment,
+              .queries = queries,
+              .rows = values,
+              .row_bytes = value_bytes_,
+              .count = segment.positions,
+              .width = width,
+              .output = sums,
+              .output_stride = width,
+              .upcoming = segment.start + head_bytes_});
+}
+
+}  // namespace hybridload::ops

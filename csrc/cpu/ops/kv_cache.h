@@ -1,0 +1,60 @@
+// How a layer's keys and values lie in memory, and the two products that read them.
+//
+// A cache is [segments][heads][keys, values][kSegment][row], and a row is padded to whole groups.
+// Segments are used in a ring, so a layer with a window needs only a few.
+//
+// A product with rows of keys must first turn them into columns, which costs more than a few
+// queries do. So keys are stored that way where they can be: in F16, and unless they double as
+// the values. They are then [kSegment / kStrip][column][kStrip].
+#pragma once
+
+#include <span>
+
+#include "cpu/ops/operations.h"
+
+namespace hybridload::ops {
+
+class KvCache {
+ public:
+  static constexpr int kMostQueries = 96;
+
+  // One head's share of a segment, up to some position.
+  struct Segment {
+    const uint8_t* start;
+    int positions;
+  };
+
+  KvCache(const Attention&, std::span<uint8_t> memory);
+
+  int segments() const { return segments_; }
+  // Of one query in the type's encoding, and the distance from one to the next.
+  int64_t query_bytes() const;
+
+  void put_key(int head, int position, const float* key) const;
+  void put_value(int head, int position, const float* value) const;
+
+  Segment segment(int head, int number, int positions) const {
+    return {start(head, number), positions};
+  }
+  // Fills scores[queries][kSegment]. Those past the segment's positions mean nothing.
+  void score(const Kernels&, const Segment&, const uint8_t* encoded, int queries, float* scores,
+             uint8_t* scratch) const;
+  // Fills sums[queries][the output's width, padded to whole groups].
+  void weigh(const Segment&, const float* weights, int queries, float* sums) const;
+
+  const TypeKernels& type;
+
+ private:
+  int64_t row_bytes(int width) const;
+  uint8_t* start(int head, int segment) const {
+    return memory_ + segment % segments_ * segment_bytes_ + head * head_bytes_;
+  }
+
+  const Attention& attention_;
+  const bool keys_in_columns_;
+  const int64_t key_bytes_, value_bytes_, values_offset_, head_bytes_, segment_bytes_;
+  const int segments_;
+  uint8_t* const memory_;
+};
+
+}  // namespace hybridload::ops
