@@ -1,21 +1,22 @@
 """Chooses the native kernels for this CPU."""
 
 import os
+from functools import cache
 
 from hybridload import _native
 from hybridload.errors import UnavailableError
 
 
-def instruction_set() -> str:
+@cache
+def _kernels_for(wish: str | None) -> _native.Kernels:
     available = _native.instruction_sets()
-    chosen = os.environ.get("HYBRIDLOAD_ISA") or available[0]
-    if chosen not in available:
+    if wish and wish not in available:
         raise UnavailableError(
-            f"HYBRIDLOAD_ISA is {chosen!r}, which this CPU lacks. Unset it, or choose from: {', '.join(available)}.",
+            f"HYBRIDLOAD_ISA is {wish!r}, which this CPU lacks. Unset it, or choose from: {', '.join(available)}.",
             available=available,
         )
-    return chosen
+    return _native.Kernels.named(wish or available[0])
 
 
 def kernels() -> _native.Kernels:
-    return _native.Kernels.named(instruction_set())
+    return _kernels_for(os.environ.get("HYBRIDLOAD_ISA"))

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 ROOT = Path("/")  # where /proc and /sys are looked for
 _HUGE_PAGE = 2**21
+_POPULATE_READ = 22  # madvise knows it since Linux 5.14
 
 
 def _read(path: Path) -> str:
@@ -110,9 +111,10 @@ def has_nvidia_driver() -> bool:
 
 
 def reserve(size: int) -> NDArray[np.uint8]:
-    """Zeroed memory that is committed only as it is written."""
+    """Zeroed memory that is committed only as it is written; in huge pages, once one page's worth has been."""
     no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
     mapping = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+    advise(mapping, "HUGEPAGE", _HUGE_PAGE, size - _HUGE_PAGE)
     return np.frombuffer(mapping, np.uint8, size)
 
 
@@ -138,6 +140,19 @@ def advise(mapping: mmap.mmap, advice: str, start: int, size: int) -> None:
     skew = start % mmap.PAGESIZE
     with contextlib.suppress(AttributeError, OSError, ValueError):
         mapping.madvise(getattr(mmap, f"MADV_{advice}"), start - skew, size + skew)
+
+
+def read_in(mapping: mmap.mmap, start: int, size: int) -> None:
+    """Waits until these bytes are in memory, or only asks for them where that is not possible.
+
+    Linux then reads them into huge pages, if the mapping wants those. It does not when it is only asked.
+    """
+    if sys.platform == "linux":
+        skew = start % mmap.PAGESIZE
+        with contextlib.suppress(OSError):
+            mapping.madvise(_POPULATE_READ, start - skew, size + skew)
+            return
+    advise(mapping, "WILLNEED", start, size)
 
 
 def return_free_memory() -> None:

@@ -1,6 +1,6 @@
 """A whole model's weights by part, with no trace of the formats that they came from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,6 +19,7 @@ class Parts:
     table: Table
     supply: Supply
     replaced: dict[tuple[str, int], View] = field(default_factory=dict)  # by copies made while loading
+    _views: dict[str, tuple[View, ...]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __contains__(self, name: str) -> bool:
         return name in self.supply
@@ -38,8 +39,10 @@ class Parts:
         assert holding is not None, "validation has found every part"
         return holding.view(self.table.parts[name], item)
 
-    def views(self, name: str) -> list[View]:
-        return [self.view(name, item) for item in range(len(self.supply[name]))]
+    def views(self, name: str) -> Sequence[View]:
+        if name not in self._views:  # planning and the back end both go through thousands of experts
+            self._views[name] = tuple(self.view(name, item) for item in range(len(self.supply[name])))
+        return self._views[name]
 
     def vector(self, name: str, item: int = 0) -> Floats:
         return np.ravel(self.view(name, item).values())

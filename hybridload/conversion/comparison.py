@@ -1,6 +1,6 @@
 """`hybridload diff`: whether two checkpoints are the same model, whatever their formats and types."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -90,7 +90,7 @@ def _tokenizer_differences(first: Checkpoint, second: Checkpoint) -> list[str] |
 def _tensor_differences(first: Parts, second: Parts, names: list[str], rows: int) -> Iterator[TensorDifference]:
     """`rows` leaves out the padding of the vocabulary, which one of them may have cut."""
 
-    def views(parts: Parts, name: str) -> list[View]:
+    def views(parts: Parts, name: str) -> Sequence[View]:
         padded = name in (EMBEDDING, HEAD) and not parts.spec.eagle
         return [parts.view(name).take(range(rows))] if padded else parts.views(name)
 

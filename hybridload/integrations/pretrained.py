@@ -15,6 +15,7 @@ from hybridload.integrations.replacement import packable_names, replace_leaves
 from hybridload.integrations.threads import take_small_steps_alone
 from hybridload.loading.devices import place
 from hybridload.loading.load import open_to_run
+from hybridload.loading.read_ahead import read_ahead
 from hybridload.loading.runtime import start
 from hybridload.options import LoadOptions
 from hybridload.sources.resolve import PathLike
@@ -118,7 +119,7 @@ def load_pretrained(
     model = _skeleton(checkpoint, float_type, attention)
     runtime = start(parts, options, placement, lambda runtime: runtime)
     log.info("%s", runtime.plan)
-    runtime.read_ahead()
+    read_ahead(parts, runtime.plan)
     # transformers computes on one device. A leaf that is elsewhere fetches its input, and sends its result back.
     device = runtime.leaves.place("output").device
     fill(model, checkpoint, device, spared=packable_names(model))

@@ -2,6 +2,7 @@
 
 from hybridload.checkpoint.checkpoint import Checkpoint, open_whole
 from hybridload.checkpoint.parts import Parts
+from hybridload.checkpoint.survey import collector_paused
 from hybridload.errors import UnsupportedError
 from hybridload.formats.text_files import read_text
 from hybridload.generation.model import Model
@@ -9,6 +10,7 @@ from hybridload.generation.sequence import SequencePool
 from hybridload.generation.stream import Engine, Runner
 from hybridload.loading.devices import Placement, place
 from hybridload.loading.drafts import draft_source
+from hybridload.loading.read_ahead import read_ahead
 from hybridload.loading.runtime import Runtime, start
 from hybridload.options import LoadOptions
 from hybridload.sources.resolve import PathLike, user_path
@@ -57,11 +59,12 @@ def model_of(
 
     def finish(runtime: Runtime) -> Model:
         plan, gpu = runtime.plan, runtime.placement.gpu
-        runtime.read_ahead()
+        read_ahead(parts, plan)
         backend = runtime.decoder(draft.tapped)
         runner = Runner(backend, SequencePool(backend, plan.sequences), draft.start(runtime))
         engine = Engine(runner, plan.context, after_close=gpu.give_back if gpu else None)
         return Model(checkpoint, plan, engine, parts.spec.vocabulary, template)
 
     sequences = 1 if draft.tapped else sequences  # a head follows one sequence
-    return start(parts, options, placement, finish, sequences, draft.guest)
+    with collector_paused():
+        return start(parts, options, placement, finish, sequences, draft.guest)

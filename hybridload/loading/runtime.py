@@ -14,7 +14,6 @@ from hybridload.checkpoint.parts import Parts
 from hybridload.decoder.decoder import Decoder
 from hybridload.decoder.ops import Ops
 from hybridload.errors import BudgetError, UnavailableError
-from hybridload.formats.stored import MappedFile
 from hybridload.kernels import kernels
 from hybridload.loading.devices import Placement, fall_back
 from hybridload.options import LoadOptions
@@ -78,15 +77,6 @@ class Runtime:
         from hybridload.backends.torch.leaves import Leaves
 
         return Leaves(self.parts, self.plan, self.machine, self.experts, self.placement.gpu)
-
-    def read_ahead(self) -> None:
-        """Has the system read what will stay in RAM now, in order, rather than page by page later."""
-        holdings = (
-            self.parts.supply[part.name] for part in self.parts if not (part.is_expert and self.plan.disk.experts)
-        )
-        for tensor in dict.fromkeys(holding.tensor for each in holdings for holding in each if holding):
-            if isinstance(tensor.storage, MappedFile):
-                tensor.storage.advise("WILLNEED", tensor.offset, tensor.size)
 
     def backend(self, forward: Forward) -> Backend:
         if self.placement.backend == "native":

@@ -97,7 +97,7 @@ def gguf_settings(metadata: Mapping[str, Any], path: Path, vocabulary: Vocabular
         before=ids("bos") if metadata.get("tokenizer.ggml.add_bos_token", adds_bos) else (),
         after=ids("eos") if metadata.get("tokenizer.ggml.add_eos_token") else (),
         end_ids=ids("eos", "eot", "eom") + ids_in(metadata.get(END_IDS_KEY)),
-        unused_ids=[index for index, kind in enumerate(vocabulary.kinds) if kind == Kind.UNUSED],
+        unused_ids=vocabulary.ids_of(Kind.UNUSED),
         templates={name: str(metadata[key]) for name, key in templates.items()},
         sampling=sampling | ({"do_sample": True} if sampling.keys() - {"repetition_penalty"} else {}),
     )

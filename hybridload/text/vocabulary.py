@@ -43,6 +43,10 @@ class Vocabulary:
     composes: bool = False
     strips_after_added: bool = False  # as Phi-3's added tokens do
 
+    def ids_of(self, *kinds: Kind) -> list[int]:
+        wanted = frozenset(kinds)
+        return [index for index, kind in enumerate(self.kinds) if kind in wanted]
+
     def implied_merges(self, ids: Mapping[str, int]) -> list[tuple[str, str]]:
         """Every way to make a token of two others, best token first: what merging by score or by rank does."""
 
@@ -50,22 +54,21 @@ class Vocabulary:
             halves = ((token[:cut], token[cut:]) for cut in range(1, min(len(token), 256)))
             return (pair for pair in halves if pair[0] in ids and pair[1] in ids)
 
-        order = [index for index, kind in enumerate(self.kinds) if kind == Kind.NORMAL]
+        order = self.ids_of(Kind.NORMAL)
         if self.scores:
             order.sort(key=lambda index: -self.scores[index])
         return [pair for index in order for pair in splits(self.tokens[index])]
 
     def _added_tokens(self) -> list[AddedToken]:
-        added = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
         return [
             AddedToken(
                 token,
-                special=kind != Kind.USER_DEFINED,
+                special=self.kinds[index] != Kind.USER_DEFINED,
                 normalized=False,
                 rstrip=self.strips_after_added and token not in ("<unk>", "<s>", "<|endoftext|>"),
             )
-            for token, kind in zip(self.tokens, self.kinds)
-            if kind in added and token
+            for index in self.ids_of(Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+            if (token := self.tokens[index])
         ]
 
     def _ids(self) -> dict[str, int]:
