@@ -1,6 +1,7 @@
 """What the benchmarks share: interleaved rounds, memory readings and tables."""
 
 import json
+import os
 import statistics
 import subprocess
 import time
@@ -30,6 +31,13 @@ def memory(field: str = "RssAnon", process: int | str = "self") -> int:
     """Bytes, on Linux. RssAnon is private memory; VmRSS adds mapped file pages, and VmHWM is its peak."""
     lines = Path(f"/proc/{process}/status").read_text().splitlines()
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
+
+
+def evict(path: Path) -> None:
+    """Takes a file out of the page cache."""
+    with path.open("rb") as stream:
+        os.fsync(stream.fileno())
+        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def llama_bench(program: Path, model: Path, *flags: object) -> list[dict]:

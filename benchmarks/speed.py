@@ -15,7 +15,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from measuring import llama_bench, print_table
+from measuring import evict, llama_bench, print_table
 
 import hybridload
 
@@ -145,6 +145,7 @@ def main() -> None:
 
     rows, results = [], {}
     for path in arguments.models:
+        evict(path)  # the size of its pages depends on who read it, and all contenders map the same ones
         with hybridload.load(path, threads=arguments.threads, device="cpu") as model:
             limits = {DECODE: bandwidth * 1e9 / model.plan.bytes_per_token}
             limits[max(arguments.prompts, default=0), 0] = peak * 1e9 / operations_per_token(model)

@@ -3,6 +3,7 @@
 python benchmarks/start_up.py MODEL.gguf...
 """
 
+import compileall
 import statistics
 import subprocess
 import sys
@@ -10,6 +11,8 @@ import time
 from pathlib import Path
 
 from measuring import memory, print_table
+
+import hybridload
 
 # Each prints its first token, reads a 512-token prompt, prints the size of its KV cache so far, and waits.
 OPENING = 'import sys; path, messages = sys.argv[1], [{"role": "user", "content": "What is the capital of France?"}]\n'
@@ -47,9 +50,10 @@ def measure(program: str, path: str) -> tuple[float, int]:
 
 
 def main() -> None:
+    compileall.compile_dir(Path(hybridload.__file__).parent, quiet=1)  # as pip does when it installs either of them
     rows = []
     for path in sys.argv[1:]:
-        rounds = [[measure(program, path) for program in (OURS, THEIRS)] for _ in range(3)]
+        rounds = [[measure(program, path) for program in (OURS, THEIRS)] for _ in range(7)]
         ours, theirs = ([statistics.median(each) for each in zip(*side)] for side in zip(*rounds))
         times = [f"{ours[0]:.2f} s", f"{theirs[0]:.2f} s ({theirs[0] / ours[0]:.2f}×)"]
         rows.append([Path(path).stem, *times, *(f"{each[1] / 2**20:.0f} MiB" for each in (ours, theirs))])

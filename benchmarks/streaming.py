@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import mmap
 import multiprocessing
-import os
 import statistics
 import subprocess
 import sys
@@ -18,7 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from measuring import memory, print_table
+from measuring import evict, memory, print_table
 
 import hybridload
 from hybridload import system
@@ -70,9 +69,7 @@ def run_llama_cpp(path: Path, prompt: list[int], token_ids: list[int]) -> Run:
 def cold(run, path: Path, *arguments) -> Run:
     for file in path.iterdir() if path.is_dir() else [path]:
         if file.is_file():
-            with file.open("rb") as stream:
-                os.fsync(stream.fileno())
-                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            evict(file)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(run, path, *arguments).result()
 
