@@ -103,7 +103,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--only", choices=["speed", "clients", "memory"])
     parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=21)
     arguments = parser.parse_args()
     with server(arguments.model) as (client, process):
         if arguments.only in (None, "speed"):

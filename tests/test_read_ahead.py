@@ -40,6 +40,13 @@ def test_a_hybrid_reads_only_its_share_of_each_file(tiny, times_read):
     }
 
 
+def test_nothing_is_waited_for_where_the_budget_is_more_than_is_free(tiny, times_read, monkeypatch):
+    path = tiny("granitemoe", **WIDE).gguf
+    monkeypatch.setattr(system, "available_memory", lambda: path.stat().st_size // 2)
+    load(path, ram="1G").close()
+    assert not any(counts.any() for counts in times_read(path).values())
+
+
 def test_floats_that_were_quantized_while_loading_are_not_read_again(tiny, times_read):
     path = tiny("granitemoe", **WIDE).gguf
     load(path, quant="Q8_0").close()

@@ -35,16 +35,18 @@ def _staying(parts: Parts, plan: Plan) -> Iterator[StoredTensor]:
 
 def read_ahead(parts: Parts, plan: Plan) -> None:
     tensors = dict.fromkeys(_staying(parts, plan))
-    if plan.disk.experts:  # waiting for a page would also read its neighbours, which are beyond the budget
+    stretches = _stretches(tensors)
+    total = sum(len(stretch) for _, stretch in stretches)
+    if plan.disk.experts or total > system.available_memory():  # there is no room for the rest of a huge page
         for tensor in tensors:
             if isinstance(tensor.storage, MappedFile):
                 tensor.storage.advise("WILLNEED", tensor.offset, tensor.size)
         return
-    stretches = _stretches(tensors)
-    with Progress("Reading the weights", sum(len(stretch) for _, stretch in stretches), "bytes") as progress:
+    with Progress("Reading the weights", total, "bytes") as progress:
         for file, stretch in stretches:
-            file.advise("HUGEPAGE", stretch.start, len(stretch))  # decoding would wait for each small page's address
+            file.advise("HUGEPAGE", stretch.start, len(stretch))  # with small pages, decoding waits for addresses
             # The first step comes last. Linux has begun it in small pages, after the header, and would go on that way.
             for start in (*stretch[_STEP::_STEP], stretch.start):
-                system.read_in(file.mapping, start, size := min(_STEP, stretch.stop - start))
+                size = min(_STEP, stretch.stop - start)
+                system.read_in(file.mapping, start, size)
                 progress.advance(size)
