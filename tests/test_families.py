@@ -78,6 +78,16 @@ def test_long_texts_agree_with_transformers_also_after_going_far_back(tiny, fami
             assert model.generate(LONG_IDS[:length], max_new_tokens=1).token_ids == [logits[length - 1, :300].argmax()]
 
 
+@pytest.mark.parametrize("kv_type", ["F16", "Q8_0"])
+def test_a_few_tokens_with_many_heads_may_straddle_two_segments_of_the_cache(tiny, kv_type):
+    path = tiny("llama", num_attention_heads=32, num_key_value_heads=1, max_position_embeddings=512).folder
+    with hybridload.load(path, threads=1, context=512, kv_type=kv_type) as model:
+        backend = model._engine.runner.backend
+        backend.forward(state := backend.new_state(), LONG_IDS[:250], 0, 0)
+        logits = backend.forward(state, LONG_IDS[250:258], 250, 8).logits
+        np.testing.assert_array_equal(logits, model.logits(LONG_IDS[:258])[250:])
+
+
 def test_a_window_keeps_only_itself_and_latent_attention_only_the_latent(tiny):
     def cache_bytes(family, context, **changes):
         with hybridload.load(tiny(family, max_position_embeddings=2**16, **changes).folder, context=context) as model:

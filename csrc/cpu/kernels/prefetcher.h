@@ -14,7 +14,8 @@ enum class CacheLevel { kFirst = 3, kSecond = 2 };
 class Prefetcher {
  public:
   HL_INLINE Prefetcher(const void* start, int64_t bytes, int steps)
-      : next_(reinterpret_cast<uintptr_t>(start)), stride_((bytes + steps - 1) / steps) {}
+      : next_(reinterpret_cast<uintptr_t>(start)),
+        stride_(steps ? (bytes + steps - 1) / steps : 0) {}
 
   template <CacheLevel kLevel = CacheLevel::kFirst>
   HL_INLINE void step() {

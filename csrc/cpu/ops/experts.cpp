@@ -86,8 +86,8 @@ class ExpertMixer {
     int gate, up;
   };
   static constexpr int64_t kPanelFloats = kMostTokens * kGroup;
-  static constexpr int kCachedTokens =
-      32;  // a group of rows for these leaves room in the first cache
+  // A group of rows for this many tokens leaves room in the first cache.
+  static constexpr int kCachedTokens = 32;
 
   void prepare(const Kernels& kernels) {
     for (const auto& [gate, up, down] : experts_) {

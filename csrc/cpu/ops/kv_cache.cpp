@@ -40,8 +40,9 @@ void KvCache::put_key(int head, int position, const float* key) const {
     Half halves[kGroup];
     const int count = std::min(kGroup, width - first);
     type.quantize(key + first, count, reinterpret_cast<uint8_t*>(halves));
-    for (int column = 0; column < count; ++column)
+    for (int column = 0; column < count; ++column) {
       place[(first + column) * kStrip] = halves[column];
+    }
   }
 }
 
