@@ -21,9 +21,9 @@ from hybridload.conversion.tensors import Output, encoded
 from hybridload.conversion.to_gguf import gguf_files, own_text_keys
 from hybridload.conversion.to_safetensors import INDEX_FILE, ktransformers_files, safetensors_files, tokenizer_paths
 from hybridload.errors import HybridLoadError, OptionError, UnsupportedError, WriteError, listed
-from hybridload.formats.text_files import read_json
 from hybridload.progress import Progress
 from hybridload.sizes import format_size
+from hybridload.sources.filesets import indexed_set
 from hybridload.sources.resolve import PathLike, user_path
 from hybridload.text.split_rules import RULE_NAMED
 
@@ -31,10 +31,10 @@ log = logging.getLogger(__name__)
 
 
 def _indexed_shards(folder: Path) -> list[Path]:
-    """Shards may have any name. An index that cannot be read lists none."""
+    """Shards may have any name. An index that loading would refuse lists none."""
     try:
-        names = set(read_json(folder / INDEX_FILE)["weight_map"].values())
-    except (HybridLoadError, KeyError, AttributeError, TypeError):
+        names = indexed_set(folder / INDEX_FILE, INDEX_FILE, {}).names
+    except HybridLoadError:
         return []
     return [path for path in folder.glob("*.safetensors") if path.name in names]
 
