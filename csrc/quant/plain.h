@@ -5,9 +5,19 @@
 
 namespace hybridload::HL_TARGET {
 
-// Bit j of `bits` is the fifth bit of value j.
-HL_INLINE void add_fifth_bits(Words bits, Words (&codes)[8]) {
-  HL_UNROLL for (int word = 0; word < 8; ++word) codes[word] |= spread_bits(bits, 4 * word) << 4;
+// Exchanges each bit under the mask with the one `distance` above it.
+HL_INLINE Words swap_bits(Words words, uint32_t mask, int distance) {
+  const Words differing = (words ^ words >> distance) & mask;
+  return words ^ differing ^ differing << distance;
+}
+
+// Bit j of `bits` becomes bit `place` of value j. Two swaps bring it into byte j % 4, where the
+// value lies in its word, at half the cost of spreading each nibble.
+HL_INLINE void add_bit_plane(Words bits, int place, Words (&codes)[8]) {
+  const Words by_byte = swap_bits(swap_bits(bits, 0x0000ccccu, 14), 0x00aa00aau, 7);
+  HL_UNROLL for (int word = 0; word < 8; ++word) {
+    codes[word] |= move_fields<1>(by_byte, word % 2 * 4 + word / 2, place);
+  }
 }
 
 // f16 scale | 16 bytes of nibbles
@@ -42,7 +52,7 @@ struct Q5_0 : Quantized<32, 22, Coding{.span = 32, .max_code = 31, .zero = 16}> 
     Group group;
     group.scale[0] = half_to_float(head[0]);
     split_nibbles(block.quad(6), group.codes);
-    add_fifth_bits(head[0] >> 16 | head[1] << 16, group.codes);
+    add_bit_plane(head[0] >> 16 | head[1] << 16, 4, group.codes);
     emit(group);
   }
 };
@@ -56,7 +66,7 @@ struct Q5_1 : Quantized<32, 24, Coding{.span = 32, .max_code = 31, .zero = 0, .h
     group.scale[0] = half_to_float(head[0]);
     group.min[0] = -half_to_float(head[0] >> 16);
     split_nibbles(block.quad(8), group.codes);
-    add_fifth_bits(head[1], group.codes);
+    add_bit_plane(head[1], 4, group.codes);
     emit(group);
   }
 };
@@ -80,9 +90,8 @@ struct Q1_0 : Quantized<128, 18, Coding{.span = 32, .max_code = 3, .zero = 1}> {
     Group group;
     group.scale[0] = half_to_float(block.quad(0)[0]);
     for (const Words bits : block.quad(2)) {
-      HL_UNROLL for (int word = 0; word < 8; ++word) {
-        group.codes[word] = spread_bits(bits, 4 * word) << 1;
-      }
+      HL_UNROLL for (Words& word : group.codes) word = Words{};
+      add_bit_plane(bits, 1, group.codes);
       emit(group);
     }
   }
