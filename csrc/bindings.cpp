@@ -15,10 +15,12 @@
 #include <stdexcept>
 
 #include "cpu/dispatch.h"
+#include "cpu/function.h"
 #include "cpu/ops/operations.h"
 #include "cpu/products.h"
 #include "cpu/sampler.h"
 #include "gguf_strings.h"
+#include "tensors.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -353,6 +355,43 @@ void bind_program(nb::module_& module) {
            "token_ids"_a.none(), "position"_a, "state"_a.noconvert());
 }
 
+// The function keeps its program, the matrices that it points into, and the machine alive.
+void make_function(Function* function, const CheckedProgram& program, nb::handle /*matrices*/,
+                   Machine& machine, Slot input, Slot output, std::optional<Slot> choices,
+                   int64_t stride, int chunk) {
+  for (const Slot& slot : {input, output, choices.value_or(input)}) {
+    require(slot.step == slot.width && slot.size() > 0 && slot.offset + slot.size() <= stride,
+            "a slot does not fit the function");
+  }
+  require(stride >= program.stride && input.heads == output.heads && chunk > 0 && !program.states &&
+              !program.vocabulary && !program.output_width,
+          "this program cannot be a function");
+  new (function) Function{program, machine, input, output, choices, stride, chunk};
+}
+
+nb::object call(const Function& function, nb::handle input, nb::handle choices) {
+  const auto x = dlpack::borrow(input);
+  if (!x || x->width() != function.input.width) return nb::none();
+  const int64_t tokens = x->size / function.input.size();
+  const auto chosen = function.choices ? dlpack::borrow(choices) : std::nullopt;
+  require(x->size == tokens * function.input.size() &&
+              (!function.choices || (chosen && chosen->size == tokens * function.choices->size())),
+          "the inputs do not fit the function");
+  const auto [result, values] = dlpack::allocate(*x, function.output.width);
+  {
+    nb::gil_scoped_release unlocked;
+    function(tokens, x->values, chosen ? chosen->values : nullptr, values);
+  }
+  return result;
+}
+
+void bind_function(nb::module_& module) {
+  nb::class_<Function>(module, "Function")
+      .def("__init__", make_function, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
+           nb::keep_alive<1, 4>())
+      .def("run", call, "input"_a, "choices"_a = nb::none());
+}
+
 }  // namespace
 }  // namespace hybridload
 
@@ -364,6 +403,7 @@ NB_MODULE(_native, module) {
   bind_settings(module);
   bind_cache(module);
   bind_program(module);
+  bind_function(module);
   module.def("sample", [](Array<const float, 1> logits, float temperature, int top_k, float top_p,
                           float min_p, double uniform) {
     return sample({logits.data(), logits.size()}, {temperature, top_k, top_p, min_p}, uniform);

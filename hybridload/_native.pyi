@@ -127,3 +127,22 @@ class Program:
         position: int,
         state: Sequence[_Bytes],
     ) -> None: ...
+
+class Function:
+    def __init__(
+        self,
+        program: Program,
+        matrices: object,
+        machine: Machine,
+        input: Slot,
+        output: Slot,
+        choices: Slot | None,
+        stride: int,
+        chunk: int,
+        /,
+    ) -> None: ...
+    def run(self, input: object, choices: object = None) -> object | None:
+        """Takes and returns DLPack capsules. The result has the input's shape, but for its width.
+
+        It is None unless the input is contiguous float32 on the host, and of the right width.
+        """

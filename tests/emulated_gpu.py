@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hybridload import system
+from hybridload.backends.torch import host
 from hybridload.backends.torch.gpu import Gpu
 from hybridload.errors import UnavailableError
 from hybridload.loading import devices
@@ -83,15 +84,18 @@ class EmulatedGpu(Gpu):
     @contextlib.contextmanager
     def strictly(self):
         """Without this, any tensor passes for the GPU's, as those of a caller who moved them there would."""
-        as_array = torch.Tensor.numpy
 
-        def refusing(tensor):
-            assert not is_on_gpu(tensor), "the GPU's memory is not an array"
-            return as_array(tensor)
+        def refusing(export):
+            def checked(tensor):
+                assert not is_on_gpu(tensor), "the host cannot read the GPU's memory"
+                return export(tensor)
+
+            return checked
 
         with (
             self._watcher,
-            mock.patch.object(torch.Tensor, "numpy", refusing),
+            mock.patch.object(torch.Tensor, "numpy", refusing(torch.Tensor.numpy)),
+            mock.patch.object(host, "to_dlpack", refusing(host.to_dlpack)),
             mock.patch.object(self, "_is_strict", True),
         ):
             yield

@@ -98,6 +98,17 @@ def test_gradients_pass_through_a_linear_leaf(tiny, leaves_of, monkeypatch):
         leaf(torch.ones(95))
 
 
+@pytest.mark.parametrize("leaves_of", [None], indirect=True)
+def test_a_linear_leaf_reads_its_input_however_it_lies_in_memory(tiny, leaves_of):
+    leaf = leaves_of(tiny().gguf).linear("blk.0.ffn_up")
+    reference, values = tiny().reference.model.layers[0].mlp.up_proj, torch.randn(4, 64, 128)
+    strided = [values[:, :, 0], values[1, :, 64:], values[1, :, :5].T, values[1, :1, :64].expand(3, 64)]
+    for x in [*strided, values[2, 3:4, 1:65], values[0, 0, :64].double(), values[:0, :, :64], values[:, :0, :64]]:
+        assert leaf(x).dtype == x.dtype
+        assert torch.equal(leaf(x), leaf(x.clone(memory_format=torch.contiguous_format)))
+        assert (leaf(x) - reference(x.float())).norm() <= 0.01 * reference(x.float()).norm()
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_gradients_reach_the_inputs_and_routing_weights_of_experts(tiny, leaves_of, family):
     torch.manual_seed(0)

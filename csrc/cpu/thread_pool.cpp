@@ -6,8 +6,8 @@
 namespace hybridload {
 namespace {
 
-// Long enough to bridge the return to Python between two tokens.
-constexpr std::chrono::microseconds kSpinTime{500};
+// Long enough to bridge a return to Python: between two tokens, or for transformers' attention.
+constexpr std::chrono::microseconds kSpinTime{2000};
 
 // Waits for `done` or the deadline. After a few microseconds it offers the core at every turn, in
 // case the thread that it waits for needs it.

@@ -66,10 +66,9 @@ def crossover(copying: float, one_token: float, each_further_token: float) -> fl
 
 def measure_crossover(bank: HybridBank) -> float:
     gpu, numbers = bank.slots.gpu, range(min(_TIMED_EXPERTS, bank.count))
-    x = np.ones((_TIMED_TOKENS, bank.parts.spec.hidden), np.float32)
-    choices = np.ones((_TIMED_TOKENS, 2, len(numbers)), np.float32)
-    choices[:, 0] = numbers
-    on_gpu = gpu.from_host(torch.from_numpy(x))
+    x = torch.from_numpy(np.ones((_TIMED_TOKENS, bank.parts.spec.hidden), np.float32))
+    choices = torch.from_numpy(np.full((_TIMED_TOKENS, 2, len(numbers)), [numbers, [1] * len(numbers)], np.float32))
+    on_gpu = gpu.from_host(x)
 
     def copy_and_run() -> None:
         for number, slot in bank.send(numbers, keep=False):

@@ -1,12 +1,12 @@
 """Leaves that run on our CPU kernels, each as a small native program over the mapped weights."""
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from hybridload import _native
 from hybridload.backends.native.experts import ExpertStore
@@ -24,81 +24,59 @@ from hybridload.views import View
 
 _NO_RESULT = np.empty((0, 0), np.float32)
 
-
-class _Program(ProgramBuilder):
-    def __init__(self, machine: _native.Machine) -> None:
-        super().__init__()
-        self.machine = machine
-
-    def run(self, inputs: dict[Slot, Floats], output: Slot, token_ids: Tensor | None = None) -> Tensor:
-        """Takes and returns [tokens, all heads' values]. It works in chunks, which bounds the kernels' own memory."""
-        tokens = len(next(iter(inputs.values())) if token_ids is None else token_ids)
-        result = np.empty((tokens, output.heads * output.width), np.float32)
-        activations = np.empty((min(tokens, CHUNK), self.row_width), np.float32)
-        for start in range(0, tokens, CHUNK):
-            chunk, rows = slice(start, start + CHUNK), activations[: tokens - start]
-            for slot, values in inputs.items():
-                rows[:, slot.offset : slot.offset + values.shape[1]] = values[chunk]
-            ids = None if token_ids is None else token_ids[chunk].numpy().astype(np.int32)
-            self.program.run(self.machine, rows, _NO_RESULT, ids, 0, [])
-            result[chunk] = rows[:, output.offset : output.offset + result.shape[1]]
-        return torch.from_numpy(result)
+# Native methods are bound in advance, since torch.compile loses their `self` at a call.
+_Function = Callable[..., object | None]
 
 
-class _OneToken:
-    """A program's buffers for a single token. Decoding is hundreds of small products, so every call here counts."""
+def _function(
+    builder: ProgramBuilder, machine: _native.Machine, x: Slot, output: Slot, choices: Slot | None = None
+) -> _Function:
+    slots = x.native, output.native, choices.native if choices else None
+    return _native.Function(builder.program, builder.matrices, machine, *slots, builder.row_width, CHUNK).run
 
-    def __init__(self, program: _Program, source: Slot, output: Slot) -> None:
-        row, self._turn = np.empty((1, program.row_width), np.float32), threading.Lock()
-        with torch.inference_mode(False):
-            values = torch.from_numpy(row)[None]
-            self._input, self._output = (values[..., each.offset :][..., : each.width] for each in (source, output))
-        self._run = partial(program.program.run, program.machine, row, _NO_RESULT, None, 0, [])
-        self.shape = self._input.shape
 
-    def run(self, x: Tensor) -> Tensor:
-        """[1, 1, columns] to [1, 1, rows]"""
-        with self._turn:
-            self._input.copy_(x)
-            self._run()
-            return self._output.clone()
+def _run(function: _Function, *inputs: Tensor) -> Tensor:
+    if (result := function(*(to_dlpack(each.contiguous()) for each in inputs))) is None:
+        raise OptionError(f"The kernels cannot read the values of a {type(inputs[0]).__name__}. Pass a plain tensor.")
+    return from_dlpack(result)
 
 
 class Embedding:
     """It is always looked up on the host."""
 
     def __init__(self, machine: _native.Machine, view: View) -> None:
-        self.shape, self._program = view.shape, _Program(machine)
-        self._output = self._program.allocate(1, view.shape[1])
-        table = self._program.matrix(runnable_layout(view, in_order=True))
-        self._program.program.embed(table, 1.0, self._output.native)
+        self.shape, self._builder = view.shape, ProgramBuilder()
+        table = self._builder.matrix(runnable_layout(view, in_order=True))
+        self._builder.program.embed(table, 1.0, self._builder.allocate(1, view.shape[1]).native)
+        self._look_up = partial(self._builder.program.run, machine)
 
     def __call__(self, token_ids: Tensor) -> Tensor:
         """[...] to float32 [..., hidden], on the same device."""
-        flat, (size, hidden) = token_ids.flatten().cpu(), self.shape
+        flat, (size, hidden) = token_ids.cpu().numpy().ravel(), self.shape
         if len(outside := flat[(flat < 0) | (flat >= size)]):
             raise OptionError(f"The token id {int(outside[0])} is outside the vocabulary of {size:,}.", limit=size)
-        return self._program.run({}, self._output, flat).view(*token_ids.shape, hidden).to(token_ids.device)
+        rows = np.empty((len(flat), hidden), np.float32)
+        self._look_up(rows, _NO_RESULT, flat.astype(np.int32), 0, [])
+        return torch.from_numpy(rows.reshape(*token_ids.shape, hidden)).to(token_ids.device)
 
 
 class HostLinear(Linear):
     place = HOST
 
     def __init__(self, machine: _native.Machine, view: View, bias: Floats | None) -> None:
-        self.shape, self._view, self._program = view.shape, view, _Program(machine)
-        self._input = self._program.allocate(1, view.shape[1])
-        (self._output,) = self._program.products(self._input, [view], [bias])
-        self._one_token = _OneToken(self._program, self._input, self._output)
+        self.shape, self._view, builder = view.shape, view, ProgramBuilder()
+        source = builder.allocate(1, view.shape[1])
+        (output,) = builder.products(source, [view], [bias])
+        self._multiply = _function(builder, machine, source, output)
 
     def forward(self, x: Tensor) -> Tensor:
-        if len(x) == 1:
-            return self._one_token.run(x)[0]
-        return self._program.run({self._input: x.detach().numpy()}, self._output)
+        return _run(self._multiply, x)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if x.shape != self._one_token.shape or x.requires_grad or x.dtype is not torch.float32 or not x.is_cpu:
+        """Decoding makes hundreds of these calls a token, and any operation of torch's would be felt."""
+        if x.requires_grad or (result := self._multiply(to_dlpack(x))) is None:
             return super().__call__(x)
-        return self._one_token.run(x)
+        return from_dlpack(result)
 
     def unpacked(self, rows: range) -> Tensor:
         return torch.from_numpy(self._view.take(rows).values())
@@ -108,20 +86,16 @@ class HostStack(Stack):
     place = HOST
 
     def __init__(self, machine: _native.Machine, views: Sequence[View]) -> None:
-        self._program = _Program(machine)
-        self._input = self._program.allocate(len(views), views[0].shape[1])
-        self._output = self._program.allocate(len(views), views[0].shape[0])
-        matrices = [self._program.matrix(runnable_layout(view, in_order=True)) for view in views]
-        self._program.program.linear(
-            [
-                (each, self._input.head(head).native, self._output.head(head).native)
-                for head, each in enumerate(matrices)
-            ]
+        builder, (rows, columns) = ProgramBuilder(), views[0].shape
+        source, output = builder.allocate(len(views), columns), builder.allocate(len(views), rows)
+        matrices = [builder.matrix(runnable_layout(view, in_order=True)) for view in views]
+        builder.program.linear(
+            [(each, source.head(head).native, output.head(head).native) for head, each in enumerate(matrices)]
         )
+        self._multiply = _function(builder, machine, source, output)
 
     def forward(self, x: Tensor) -> Tensor:
-        result = self._program.run({self._input: x.flatten(1).numpy()}, self._output)
-        return result.view(len(x), self._output.heads, self._output.width)
+        return _run(self._multiply, x)
 
 
 class HostBank(Bank):
@@ -130,19 +104,23 @@ class HostBank(Bank):
     ) -> None:
         super().__init__(parts, names, gating, HOST)
         self._machine, self._store = machine, store
-        self._programs: dict[int, tuple[_Program, Slot, Slot, Slot]] = {}  # by the number of choices
+        self._mixers: dict[int, _Function] = {}  # by the number of choices
         store.bank(names)  # in the order of the layers, which reading ahead follows
 
-    def mix(self, x: Floats, choices: Floats) -> Tensor:
-        chosen = choices.shape[2]
-        if chosen not in self._programs:
-            program = _Program(self._machine)
-            slots = program.allocate(1, x.shape[1]), program.allocate(2, chosen), program.allocate(1, x.shape[1])
-            self._store.record(program.program, self.names, self.gating, *(slot.native for slot in slots))
-            self._programs[chosen] = program, *slots
-        program, x_slot, choices_slot, output = self._programs[chosen]
+    def _mixer(self, chosen: int) -> _Function:
+        if chosen not in self._mixers:
+            builder, hidden = ProgramBuilder(), self.parts.spec.hidden
+            x, choices, output = builder.allocate(1, hidden), builder.allocate(2, chosen), builder.allocate(1, hidden)
+            self._store.record(builder.program, self.names, self.gating, x.native, choices.native, output.native)
+            self._mixers[chosen] = _function(builder, self._machine, x, output, choices)
+        return self._mixers[chosen]
+
+    def mix(self, x: Tensor, choices: Tensor) -> Tensor:
         with self._store.reading():
-            return program.run({x_slot: x, choices_slot: choices.reshape(len(x), 2 * chosen)}, output)
+            return _run(self._mixer(choices.shape[2]), x, choices)
 
     def submit(self, x: Tensor, choices: Tensor, on_host: OnHost) -> Callable[[], Tensor]:
-        return lambda: self.mix(x.detach().numpy(), choices.detach().numpy())
+        return lambda: self.mix(x, choices)
+
+    def forward(self, x: Tensor, numbers: Tensor, weights: Tensor) -> Tensor:
+        return self.mix(x, torch.stack([numbers, weights], 1))

@@ -172,7 +172,7 @@ class _Work:
         if is_left.any():
             choices = self._host_choices.copy()
             choices[:, 0] = np.where(np.append(is_left, False)[self._numbers], self._numbers, -1)
-            self._host_rest.copy_(bank.on_cpu.mix(self._host_inputs.numpy()[:, : self._x.shape[1]], choices))
+            self._host_rest.copy_(bank.on_cpu.mix(self._host_inputs[:, : self._x.shape[1]], torch.from_numpy(choices)))
             self._gpu.copy(self.rest, self._host_rest)
             bank.adapt(np.flatnonzero(is_left))
         else:
