@@ -2,7 +2,6 @@ import copy
 import io
 import runpy
 import sys
-from unittest import mock
 
 import peft
 import pytest
@@ -105,27 +104,6 @@ def test_a_padded_batch_and_a_pipeline_generate_what_transformers_does(tiny, nev
         for each in (model, copy.deepcopy(source.reference))
     )
     assert ours == theirs
-
-
-def test_torch_has_one_thread_during_a_small_step_and_gets_the_others_back(tiny):
-    model, seen = load(tiny().gguf), []
-    model.model.norm.register_forward_hook(lambda *_: seen.append(torch.get_num_threads()))
-    torch.set_num_threads(2)
-    try:
-        with torch.no_grad():
-            model(IDS[:, :1])
-            model(IDS.repeat(1, 4))
-            with pytest.raises(HybridLoadError, match="outside the vocabulary"):
-                model(torch.tensor([[320]]))
-        assert torch.get_num_threads() == 2
-        model.generate(IDS.repeat(1, 4), max_new_tokens=2, eos_token_id=[])
-        assert (seen, torch.get_num_threads()) == ([1, 2, 2, 1], 2)
-        model.model.norm.register_forward_hook(mock.Mock(side_effect=KeyboardInterrupt))
-        with torch.no_grad(), pytest.raises(KeyboardInterrupt):
-            model(IDS[:, :1])
-        assert torch.get_num_threads() == 2
-    finally:
-        torch.set_num_threads(1)
 
 
 def test_generation_defaults_come_from_the_files(tiny, tmp_path):

@@ -14,7 +14,7 @@ from hybridload.integrations.packed_weight import Packed, PackedWeight
 
 
 def _frozen(weight: Tensor | None) -> Packed | None:
-    if type(weight) is PackedWeight and not (weight.requires_grad and torch.is_grad_enabled()):
+    if type(weight) is PackedWeight and not (torch.is_grad_enabled() and weight.requires_grad):
         return weight.packed
     return None
 

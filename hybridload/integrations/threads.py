@@ -1,23 +1,14 @@
-"""Keeps torch's threads out of the way of ours during small steps.
+"""Keeps torch's threads out of the way of ours.
 
 After each of torch's parallel operations its idle threads spin, on the very cores that our kernels need next.
 """
 
-import functools
 import threading
-import types
-from collections.abc import Callable
-from typing import Any
 
 import torch
-from transformers import GenerationMixin
-
-# New tokens x positions x hidden width. Up to here, one thread does a layer's attention in about the time that the
-# spinning costs, a few tenths of a millisecond.
-_SMALL_STEP = 2**20
 
 
-class _Lender:
+class Lender:
     """New threads inherit the count that was set last, so only the first of several borrowers can trust its own."""
 
     def __init__(self) -> None:
@@ -35,50 +26,3 @@ class _Lender:
             if threading.get_ident() in self._borrowers:
                 self._borrowers.remove(threading.get_ident())
                 torch.set_num_threads(self._threads)
-
-
-class _Call(threading.local):
-    generating = False  # between two steps, choosing a token would wake torch's threads too
-
-
-_lender, _call = _Lender(), _Call()
-
-
-def _is_small(decoder: Any, kwargs: dict[str, Any]) -> bool:
-    ids, cache = kwargs.get("input_ids"), kwargs.get("past_key_values")
-    if ids is None or not ids.is_cpu or torch.is_grad_enabled():
-        return False
-    positions = ids.shape[-1] + (0 if cache is None else int(cache.get_seq_length()))
-    return bool(ids.numel() * positions * decoder.config.hidden_size <= _SMALL_STEP)
-
-
-def _with_steps_alone(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """A hook would miss Ctrl-C."""
-
-    @functools.wraps(forward)
-    def step(decoder: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            _lender.borrow() if _is_small(decoder, kwargs) else _lender.give_back()
-            return forward(decoder, *args, **kwargs)
-        finally:
-            if not _call.generating:
-                _lender.give_back()
-
-    return step
-
-
-@functools.wraps(GenerationMixin.generate)
-def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
-    outer, _call.generating = _call.generating, True  # an assistant model generates inside another's call
-    try:
-        return type(model).generate(model, *args, **kwargs)
-    finally:
-        _call.generating = outer
-        if not outer:
-            _lender.give_back()
-
-
-def take_small_steps_alone(model: Any) -> None:
-    decoder = model.base_model
-    decoder.forward = types.MethodType(_with_steps_alone(type(decoder).forward), decoder)
-    model.generate = types.MethodType(_generate, model)
