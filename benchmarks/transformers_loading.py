@@ -2,15 +2,16 @@
 
 python benchmarks/transformers_loading.py MODEL.gguf
 
-Each measurement is a new process, which has done its imports before the clock starts.
+Each round gives each loader a new process, which has done its imports before the clock starts. The two then take turns
+at generating.
 """
 
 import argparse
-import json
+import multiprocessing
 import statistics
-import subprocess
-import sys
 import time
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from measuring import memory, print_table, seconds
@@ -18,9 +19,12 @@ from measuring import memory, print_table, seconds
 LOADERS = ("transformers", "hybridload")
 PROMPT_TOKENS = 32
 
+model, memory_before = None, 0  # of a loader's process
 
-def measure(loader: str, path: Path, tokens: int) -> dict[str, float]:
-    import torch
+
+def load(loader: str, path: Path) -> float:
+    """Seconds."""
+    global model, memory_before
     import transformers.modeling_gguf_pytorch_utils
     from transformers import AutoModelForCausalLM
 
@@ -29,21 +33,25 @@ def measure(loader: str, path: Path, tokens: int) -> dict[str, float]:
 
     with hybridload.open(path) as checkpoint:
         getattr(transformers, checkpoint.config["architectures"][0])  # transformers imports a class on first use
-    before, started = memory(), time.perf_counter()
+    memory_before, started = memory(), time.perf_counter()
     if loader == "hybridload":
         model = hybridload.load_transformers(path)
     else:
         model = AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name)
-    loaded = time.perf_counter() - started
+    return time.perf_counter() - started
 
-    def generate(count: int) -> None:
-        prompt = torch.arange(1000, 1000 + PROMPT_TOKENS)[None]
-        model.generate(prompt, max_new_tokens=count, do_sample=False, eos_token_id=[])
 
-    generate(2)
-    speed = tokens / min(seconds(lambda: generate(tokens)) for _ in range(2))
-    print(f"{loader}: {model.dtype}, {torch.get_num_threads()} threads", file=sys.stderr)
-    return {"load, s": loaded, "added private memory, MiB": (memory() - before) / 2**20, "generate, tokens/s": speed}
+def generate(tokens: int, inference_mode: bool = False) -> float:
+    """Tokens a second, the prompt's time included."""
+    import torch
+
+    prompt = torch.arange(1000, 1000 + PROMPT_TOKENS)[None]
+    with torch.inference_mode(inference_mode):
+        return tokens / seconds(lambda: model.generate(prompt, max_new_tokens=tokens, do_sample=False, eos_token_id=[]))
+
+
+def added_memory() -> float:
+    return (memory() - memory_before) / 2**20
 
 
 def main() -> None:
@@ -51,20 +59,29 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=LOADERS, help="measure one, in this process")
+    parser.add_argument("--turns", type=int, default=9, help="at generating, in each round")
     arguments = parser.parse_args()
-    if arguments.only:
-        print(json.dumps(measure(arguments.only, arguments.model, arguments.tokens)))
-        return
-    runs: dict[str, list[dict[str, float]]] = {loader: [] for loader in LOADERS}
-    for loader in LOADERS * arguments.rounds:
-        command = [sys.executable, __file__, str(arguments.model), f"--tokens={arguments.tokens}", f"--only={loader}"]
-        runs[loader].append(json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout))
+    results: dict[str, list[list[float]]] = defaultdict(list)  # [theirs, ours] for each turn
+    for _ in range(arguments.rounds):
+        spawn = multiprocessing.get_context("spawn")
+        with ProcessPoolExecutor(1, spawn) as theirs, ProcessPoolExecutor(1, spawn) as ours:
+
+            def in_turn(*call: object, both: tuple[ProcessPoolExecutor, ...] = (theirs, ours)) -> list[float]:
+                return [each.submit(*call).result() for each in both]
+
+            loads = zip((theirs, ours), LOADERS)
+            results["load, s"].append([each.submit(load, name, arguments.model).result() for each, name in loads])
+            in_turn(generate, 2)
+            for _ in range(arguments.turns):
+                results["generate, tokens/s"].append(in_turn(generate, arguments.tokens))
+                results["in inference mode, tokens/s"].append(in_turn(generate, arguments.tokens, True))
+            results["added private memory, MiB"].append(in_turn(added_memory))
     rows = []
-    for name in runs["hybridload"][0]:
-        theirs, ours = (statistics.median(run[name] for run in runs[loader]) for loader in LOADERS)
-        rows.append([name, f"{theirs:.2f}", f"{ours:.2f}", f"{ours / theirs:.3f}"])
-    print_table(["", *LOADERS, "ratio"], rows)
+    for name, turns in results.items():
+        medians, ratios = [statistics.median(each) for each in zip(*turns)], [b / a for a, b in turns]
+        spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
+        rows.append([name, *(f"{each:.2f}" for each in medians), f"{medians[1] / medians[0]:.3f}", spread])
+    print_table(["", *LOADERS, "ratio", "single turns"], rows)
 
 
 if __name__ == "__main__":
