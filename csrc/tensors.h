@@ -6,8 +6,9 @@
 #include <nanobind/ndarray.h>
 
 #include <algorithm>
-#include <cstdlib>
+#include <new>
 #include <optional>
+#include <utility>
 
 namespace hybridload {
 
@@ -40,10 +41,11 @@ inline std::optional<Tensor> borrow(nanobind::handle capsule) {
     return {};
   }
   int64_t size = 1;
+  bool in_order = true;
   for (int axis = rank - 1; axis >= 0; size *= shape[axis--]) {
-    if (strides && strides[axis] != size && shape[axis] > 1 && data) return {};
+    in_order &= !strides || strides[axis] == size || shape[axis] == 1;
   }
-  if (!data && size) return {};  // a subclass of torch's tensor need not have memory
+  if (size > 0 && !(data && in_order)) return {};
   return Tensor{reinterpret_cast<float*>(static_cast<char*>(data) + offset), size, shape, rank};
 }
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from emulated_gpu import emulated, installed, real
 from tiny import FAMILIES, TOKEN_IDS, assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 
 import hybridload
 from hybridload.backends.torch import mixers, products
@@ -103,10 +104,12 @@ def test_a_linear_leaf_reads_its_input_however_it_lies_in_memory(tiny, leaves_of
     leaf = leaves_of(tiny().gguf).linear("blk.0.ffn_up")
     reference, values = tiny().reference.model.layers[0].mlp.up_proj, torch.randn(4, 64, 128)
     strided = [values[:, :, 0], values[1, :, 64:], values[1, :, :5].T, values[1, :1, :64].expand(3, 64)]
-    for x in [*strided, values[2, 3:4, 1:65], values[0, 0, :64].double(), values[:0, :, :64], values[:, :0, :64]]:
+    for x in [*strided, values[2, 3:4, 1:65], values[0, 0, :64].double(), values[0, :0, ::2], values[:, :0, :64]]:
         assert leaf(x).dtype == x.dtype
         assert torch.equal(leaf(x), leaf(x.clone(memory_format=torch.contiguous_format)))
         assert (leaf(x) - reference(x.float())).norm() <= 0.01 * reference(x.float()).norm()
+    x = values[0, :3, :64].contiguous()
+    assert torch.equal(leaf(TwoTensor(x, x.clone())[-1:]), leaf(x[-1:]))  # it has an offset, but no memory
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])

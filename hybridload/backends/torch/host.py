@@ -35,9 +35,18 @@ def _function(
     return _native.Function(builder.program, builder.matrices, machine, *slots, builder.row_width, CHUNK).run
 
 
+def _plain(x: Tensor) -> Tensor:
+    """A subclass may have no memory of its own, and DLPack would still give an address."""
+    if type(x) is Tensor:
+        return x.contiguous()
+    values = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    values.copy_(x)
+    return values
+
+
 def _run(function: _Function, *inputs: Tensor) -> Tensor:
-    if (result := function(*(to_dlpack(each.contiguous()) for each in inputs))) is None:
-        raise OptionError(f"The kernels cannot read the values of a {type(inputs[0]).__name__}. Pass a plain tensor.")
+    result = function(*(to_dlpack(_plain(each)) for each in inputs))
+    assert result is not None, "the inputs are float32 on the host, and of the right width"
     return from_dlpack(result)
 
 
@@ -74,7 +83,7 @@ class HostLinear(Linear):
 
     def __call__(self, x: Tensor) -> Tensor:
         """Decoding makes hundreds of these calls a token, and any operation of torch's would be felt."""
-        if x.requires_grad or (result := self._multiply(to_dlpack(x))) is None:
+        if type(x) is not Tensor or x.requires_grad or (result := self._multiply(to_dlpack(x))) is None:
             return super().__call__(x)
         return from_dlpack(result)
 
