@@ -7,6 +7,7 @@ from unittest import mock
 import peft
 import pytest
 import torch
+import transformers
 from tiny import FAMILIES, TOKEN_IDS
 
 import hybridload
@@ -54,6 +55,13 @@ def test_torch_has_one_thread_during_a_small_step_and_gets_the_others_back(tiny,
     assert torch.get_num_threads() == 2
 
 
+def test_a_step_is_not_small_once_the_cache_is_long(tiny, two_threads):
+    model, seen = load(tiny().gguf), []
+    model.model.norm.register_forward_hook(lambda *_: seen.append(torch.get_num_threads()))
+    model.generate(IDS.repeat(128, 3), max_new_tokens=2, eos_token_id=[])
+    assert seen == [2, 2]
+
+
 def test_a_thread_that_starts_during_a_step_gets_all_threads_afterwards(tiny, two_threads):
     model, first = load(tiny().gguf), threading.get_ident()
 
@@ -89,6 +97,47 @@ def test_a_stock_model_skips_autograd_also_with_an_adapter(tiny, monkeypatch):
     assert set(tracked) == {False}
     model(IDS)
     assert tracked[-1]
+
+
+def test_a_stock_model_finds_its_children_at_the_first_attempt(tiny, monkeypatch):
+    model, missed, find = load(tiny().gguf), set(), torch.nn.Module.__getattr__
+    monkeypatch.setattr(torch.nn.Module, "__getattr__", lambda self, name: missed.add(name) or find(self, name))
+    generated_logits(model)
+    assert "q_proj" not in missed
+    model(IDS)
+    assert "q_proj" in missed
+
+
+def test_an_adapter_gets_gradients_after_generating_in_the_same_autocast(tiny):
+    model = peft.get_peft_model(load(tiny().gguf), peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"]))
+    with torch.autocast("cpu", torch.bfloat16):
+        generated_logits(model)
+        loss = model(IDS, labels=IDS).loss
+    loss.backward()
+    assert {each.grad is not None for each in model.parameters() if each.requires_grad} == {True}
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # the oldest transformers has no other name
+def test_autograd_notices_a_write_to_the_callers_cache(tiny):
+    model = load(tiny().gguf)
+    cache = transformers.StaticCache(model.config, 32)
+    with torch.no_grad():
+        model(IDS[:, :4], past_key_values=cache)
+    loss = (cache.layers[0].keys * torch.ones((), requires_grad=True)).sum()
+    model.generate(IDS[:, :8], past_key_values=cache, **GREEDY)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_an_attention_function_of_the_callers_can_take_gradients(tiny, monkeypatch):
+    model, functions = load(tiny().gguf), transformers.AttentionInterface._global_mapping
+    plain, sdpa = generated_logits(model), functions["sdpa"]
+
+    def attend(module, queries, *others, **options):
+        return sdpa(module, gradient_of_a_square(queries) / 2, *others, **options)
+
+    monkeypatch.setitem(functions, "sdpa", attend)
+    assert torch.equal(generated_logits(model), plain)
 
 
 def test_what_generate_returns_can_be_trained_on(tiny):

@@ -12,7 +12,7 @@ from hybridload.checkpoint.checkpoint import Checkpoint
 from hybridload.errors import HybridLoadError, OptionError, UnavailableError, UnsupportedError
 from hybridload.integrations.fill import fill
 from hybridload.integrations.replacement import packable_names, replace_leaves
-from hybridload.integrations.steps import lighten_small_steps
+from hybridload.integrations.steps import lighten_steps
 from hybridload.loading.devices import place
 from hybridload.loading.load import open_to_run
 from hybridload.loading.read_ahead import read_ahead
@@ -124,7 +124,7 @@ def load_pretrained(
     device = runtime.leaves.place("output").device
     fill(model, checkpoint, device, spared=packable_names(model))
     replace_leaves(model, runtime.leaves, device)
-    lighten_small_steps(model)
+    lighten_steps(model)
     _set_generation_defaults(model, checkpoint)
     for module in model.modules():
         if isinstance(module, transformers.PreTrainedModel):

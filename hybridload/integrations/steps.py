@@ -1,4 +1,4 @@
-"""Lightens a transformers model's small steps on the CPU, whose time goes to calls rather than to arithmetic."""
+"""Lightens a transformers model's steps on the CPU, where much of decoding is the cost of calling torch."""
 
 import contextlib
 import functools
@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import GenerationMixin
+from transformers import Cache, GenerationMixin
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hybridload.integrations.threads import Lender
 
@@ -19,8 +20,8 @@ _SMALL_STEP = 2**20
 
 _STOCK_PACKAGES = {"torch", "transformers", "peft", "hybridload"}
 
-# Even without gradients, every operation passes through autograd's bookkeeping. This skips it as inference mode does,
-# but makes ordinary tensors: the caller may go on to train on the cache or the hidden states.
+# Even without gradients, every operation passes through autograd's bookkeeping. Inference mode skips it too, but the
+# caller could not train on the hidden states or the cache that it made.
 _without_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 
@@ -32,24 +33,35 @@ class _Call(threading.local):
 _lender, _call = Lender(), _Call()
 
 
+def _cache_among(arguments: dict[str, Any]) -> Cache | None:
+    """Its keyword depends on transformers' version."""
+    return next((each for each in arguments.values() if isinstance(each, Cache)), None)
+
+
 def _is_small(decoder: Any, kwargs: dict[str, Any]) -> bool:
-    ids, cache = kwargs.get("input_ids"), kwargs.get("past_key_values")
+    ids, cache = kwargs.get("input_ids"), _cache_among(kwargs)
     if ids is None or not ids.is_cpu or torch.is_grad_enabled():
         return False
     positions = ids.shape[-1] + (0 if cache is None else int(cache.get_seq_length()))
     return bool(ids.numel() * positions * decoder.config.hidden_size <= _SMALL_STEP)
 
 
-def _is_stock(decoder: nn.Module) -> bool:
+def _is_stock(decoder: Any) -> bool:
     """Whether none of the caller's code runs inside it. That might turn gradients back on, or rearrange the model."""
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         return False
-    return all(
-        type(module).__module__.partition(".")[0] in _STOCK_PACKAGES
-        and not (module._forward_hooks or module._forward_pre_hooks)
-        and (module is decoder or "forward" not in vars(module))
-        for module in decoder.modules()
+    modules = list(decoder.modules())
+    attention = ALL_ATTENTION_FUNCTIONS.get(decoder.config._attn_implementation, type(decoder))  # eager is its own
+    return (
+        all(code.__module__.partition(".")[0] in _STOCK_PACKAGES for code in {attention, *map(type, modules)})
+        and not any(module._forward_hooks or module._forward_pre_hooks for module in modules)
+        and not any("forward" in vars(module) for module in modules if module is not decoder)
     )
+
+
+def _may_skip_autograd(decoder: nn.Module) -> bool:
+    """Autocast would keep its copies of trainable weights, cut off from their gradients."""
+    return decoder is _call.stock and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
 
 
 @contextlib.contextmanager
@@ -75,9 +87,8 @@ def _lightened(forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(forward)
     def step(decoder: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            is_small = _is_small(decoder, kwargs)
-            _lender.borrow() if is_small else _lender.give_back()
-            with _without_autograd() if is_small and decoder is _call.stock else contextlib.nullcontext():
+            _lender.borrow() if _is_small(decoder, kwargs) else _lender.give_back()
+            with _without_autograd() if _may_skip_autograd(decoder) else contextlib.nullcontext():
                 return forward(decoder, *args, **kwargs)
         finally:
             if not _call.generating:
@@ -89,7 +100,9 @@ def _lightened(forward: Callable[..., Any]) -> Callable[..., Any]:
 @functools.wraps(GenerationMixin.generate)
 def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     outer = _call.generating, _call.stock  # an assistant model generates inside another's call
-    stock = model.base_model if model.device.type == "cpu" and _is_stock(model.base_model) else None
+    # Without autograd, a write to the caller's cache would go unnoticed by a backward pass that needs the old values.
+    is_stock = model.device.type == "cpu" and _cache_among(kwargs) is None and _is_stock(model.base_model)
+    stock = model.base_model if is_stock else None
     try:
         _call.generating, _call.stock = True, stock
         with contextlib.nullcontext() if stock is None else _children_as_attributes(stock):
@@ -100,7 +113,7 @@ def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
             _lender.give_back()
 
 
-def lighten_small_steps(model: Any) -> None:
+def lighten_steps(model: Any) -> None:
     decoder = model.base_model
     decoder.forward = types.MethodType(_lightened(type(decoder).forward), decoder)
     model.generate = types.MethodType(_generate, model)
