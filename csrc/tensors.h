@@ -36,10 +36,9 @@ inline std::optional<Tensor> borrow(nanobind::handle capsule) {
   const auto* managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), kUnclaimed));
   if (!managed) throw nanobind::python_error();
   const auto& [data, device, rank, type, shape, strides, offset] = managed->tensor;
-  if (device.device_type != nanobind::device::cpu::value || type != nanobind::dtype<float>() ||
-      rank == 0) {
-    return {};
-  }
+  const bool on_host = device.device_type == nanobind::device::cpu::value ||
+                       device.device_type == nanobind::device::cuda_host::value;  // pinned
+  if (!on_host || type != nanobind::dtype<float>() || rank == 0) return {};
   int64_t size = 1;
   bool in_order = true;
   for (int axis = rank - 1; axis >= 0; size *= shape[axis--]) {

@@ -53,7 +53,7 @@ def _is_stock(decoder: Any) -> bool:
     modules = list(decoder.modules())
     attention = ALL_ATTENTION_FUNCTIONS.get(decoder.config._attn_implementation, type(decoder))  # eager is its own
     return (
-        all(code.__module__.partition(".")[0] in _STOCK_PACKAGES for code in {attention, *map(type, modules)})
+        all(code.__module__.partition(".")[0] in _STOCK_PACKAGES for code in (attention, *map(type, modules)))
         and not any(module._forward_hooks or module._forward_pre_hooks for module in modules)
         and not any("forward" in vars(module) for module in modules if module is not decoder)
     )
