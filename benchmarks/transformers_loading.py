@@ -11,6 +11,7 @@ import multiprocessing
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -54,6 +55,10 @@ def added_memory() -> float:
     return (memory() - memory_before) / 2**20
 
 
+def in_turn(processes: Sequence[ProcessPoolExecutor], *call: object) -> list[float]:
+    return [each.submit(*call).result() for each in processes]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
@@ -62,20 +67,18 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=9, help="at generating, in each round")
     arguments = parser.parse_args()
     results: dict[str, list[list[float]]] = defaultdict(list)  # [theirs, ours] for each turn
+    spawn = multiprocessing.get_context("spawn")
     for _ in range(arguments.rounds):
-        spawn = multiprocessing.get_context("spawn")
         with ProcessPoolExecutor(1, spawn) as theirs, ProcessPoolExecutor(1, spawn) as ours:
-
-            def in_turn(*call: object, both: tuple[ProcessPoolExecutor, ...] = (theirs, ours)) -> list[float]:
-                return [each.submit(*call).result() for each in both]
-
-            loads = zip((theirs, ours), LOADERS)
-            results["load, s"].append([each.submit(load, name, arguments.model).result() for each, name in loads])
-            in_turn(generate, 2)
+            both = theirs, ours
+            results["load, s"].append(
+                [each.submit(load, name, arguments.model).result() for each, name in zip(both, LOADERS)]
+            )
+            in_turn(both, generate, 2)
             for _ in range(arguments.turns):
-                results["generate, tokens/s"].append(in_turn(generate, arguments.tokens))
-                results["in inference mode, tokens/s"].append(in_turn(generate, arguments.tokens, True))
-            results["added private memory, MiB"].append(in_turn(added_memory))
+                results["generate, tokens/s"].append(in_turn(both, generate, arguments.tokens))
+                results["in inference mode, tokens/s"].append(in_turn(both, generate, arguments.tokens, True))
+            results["added private memory, MiB"].append(in_turn(both, added_memory))
     rows = []
     for name, turns in results.items():
         medians, ratios = [statistics.median(each) for each in zip(*turns)], [b / a for a, b in turns]

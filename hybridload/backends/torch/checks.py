@@ -67,7 +67,8 @@ def crossover(copying: float, one_token: float, each_further_token: float) -> fl
 def measure_crossover(bank: HybridBank) -> float:
     gpu, numbers = bank.slots.gpu, range(min(_TIMED_EXPERTS, bank.count))
     x = torch.from_numpy(np.ones((_TIMED_TOKENS, bank.parts.spec.hidden), np.float32))
-    choices = torch.from_numpy(np.full((_TIMED_TOKENS, 2, len(numbers)), [numbers, [1] * len(numbers)], np.float32))
+    choices = x.new_ones(_TIMED_TOKENS, 2, len(numbers))
+    choices[:, 0] = x.new_tensor(numbers)
     on_gpu = gpu.from_host(x)
 
     def copy_and_run() -> None:
