@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 from hybridload import system
 from hybridload._native import GPU_ALIGNMENT, GPU_FEW_TOKENS
@@ -27,7 +27,7 @@ from hybridload.planning.copying import PlannedMatrix, made_for_gpus
 from hybridload.planning.footprint import DraftMemory, WeightSizes
 from hybridload.planning.plan import Stage, Tier, TowerMemory
 from hybridload.program.operations import Program
-from hybridload.program.segments import carried_width
+from hybridload.program.segments import carried_width, states_by_layer
 from hybridload.program.slots import Slot
 from hybridload.schema.states import State
 from hybridload.utils import parse_size
@@ -76,6 +76,14 @@ class PlanRequest:
     tower: TowerMemory | None = None  # its choice
     free_ram: int | None = None  # by default, what the system says
     with_torch: bool = False  # which takes RAM of its own
+
+    @cached_property
+    def _states_by_layer(self) -> list[list[State]]:
+        return states_by_layer(self.program)
+
+    def states_of(self, layers: range) -> list[State]:
+        """The KV caches and recurrent states that a stage with these layers keeps."""
+        return list(dict.fromkeys(state for layer in layers for state in self._states_by_layer[layer]))
 
     def waiting_bytes(self, tokens: int) -> int:
         """The RAM in which that many tokens of a prompt wait between two layers, with what a draft needs of them."""
@@ -212,7 +220,7 @@ class RamBudget:
         scratch += _REPACKING_ROOM * weights.largest_expert if weights.repacks_experts else 0
         further_tokens = max(0, min(self._context, *PREFILL_TOKENS) - chunk) if request.program.experts else 0
         long_prompt = request.waiting_bytes(further_tokens)
-        states = [each for each in request.program.states if each.layer in layers]
+        states = request.states_of(layers)
         if tower := request.tower:
             dense, scratch = dense + tower.ram.dense, scratch + tower.ram.scratch
         if draft := request.draft:
@@ -301,7 +309,7 @@ class VramBudget:
         """What `layers` need, with the head if they are the last."""
         weights, scratch = self._weights, self._scratch_for(chunk)
         head = weights.head if layers.stop == len(weights.dense_by_layer) else 0
-        states = [each for each in self._request.program.states if each.layer in layers]
+        states = self._request.states_of(layers)
         experts = self._expert_count(layers) * self._slot_bytes
         return Needs(
             budget=self,
