@@ -12,14 +12,16 @@ enum class Activation {
   kClampedSwiglu,
   kSigmoid,
   kClampedSilu,
-  kReluSquared
+  kReluSquared,
+  kSiluThenClamp,
+  kSitu
 };
 
 // A feed-forward block's activation function, with its parameters.
 struct Gating {
   Activation activation = Activation::kSilu;
-  float alpha = 1;  // of kClampedSwiglu
-  float limit = 0;  // of the clamped ones
+  float alpha = 1;  // of kClampedSwiglu; and what kSitu keeps the gate within
+  float limit = 0;  // of the clamped ones; and what kSitu keeps the values within
   // Otherwise there is no matrix for the gate, and the result is the activation alone.
   bool has_gate = true;
 };

@@ -79,7 +79,9 @@ void bind_field_types(nb::module_& module) {
       .value("clamped_swiglu", Activation::kClampedSwiglu)
       .value("sigmoid", Activation::kSigmoid)
       .value("clamped_silu", Activation::kClampedSilu)
-      .value("relu2", Activation::kReluSquared);
+      .value("relu2", Activation::kReluSquared)
+      .value("silu_then_clamp", Activation::kSiluThenClamp)
+      .value("situ", Activation::kSitu);
   nb::enum_<Scoring>(module, "Scoring")
       .value("softmax", Scoring::kSoftmax)
       .value("sigmoid", Scoring::kSigmoid)

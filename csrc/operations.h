@@ -144,8 +144,8 @@ struct FinishExperts {
 
 using Any =
     std::variant<RmsNorm, LayerNorm, Add, Gate, KeepLogitRows, RopeAngles, Route, Copy, Gather,
-                 ApplyRope, Affine, Map, Clamp, Center, ApplyTemperature, Dot, MixHeads, Sinkhorn,
-                 WeighChoices, ScaleChoices, Attend, AttendBidirectional, Select, CompressKeys,
-                 SelectBlocks, Convolve, Scan, Pool, FinishExperts>;
+                 ApplyRope, Affine, Map, Clamp, Center, ApplyTemperature, Dot, ScoreHeads, MixHeads,
+                 Softmax, Sinkhorn, WeighChoices, ScaleChoices, Attend, AttendBidirectional, Select,
+                 CompressKeys, SelectBlocks, Convolve, Scan, Pool, FinishExperts>;
 
 }  // namespace hybridload::op

@@ -272,6 +272,30 @@ HL_ROW void run(const auto& row, const Dot& op) {
   });
 }
 
+struct ScoreHeads {
+  Slot x, output;
+  Constants<> weights, query;
+  float epsilon;
+  HL_RECORD(ScoreHeads, x, weights, query, epsilon, output)
+  void check() const {
+    require(weights.size == x.width && query.size == x.width && output.width == x.heads,
+            "misshapen scores");
+  }
+};
+HL_ROW void run(const auto& row, const ScoreHeads& op) {
+  row.each_head(op.x.heads, [&](int head, int first, int step, auto reduce) {
+    const float* x = row.at(op.x, head);
+    float sum = 0, squares = 0;
+    for (int column = first; column < op.x.width; column += step) {
+      sum += x[column] * (op.weights[column] * op.query[column]);
+      squares += x[column] * x[column];
+    }
+    sum = reduce(sum, Reduction::kSum);
+    squares = reduce(squares, Reduction::kSum);
+    if (!first) row.at(op.output)[head] = sum / sqrtf(squares / op.x.width + op.epsilon);
+  });
+}
+
 struct MixHeads {
   Slot x, weights, output;
   HL_RECORD(MixHeads, x, weights, output)
@@ -293,6 +317,28 @@ HL_ROW void run(const auto& row, const MixHeads& op) {
   }
 }
 
+HL_ROW void divide_by_sum(float* values, int count, int step, float epsilon) {
+  float sum = epsilon;
+  for (int index = 0; index < count; ++index) sum += values[index * step];
+  const float inverse = 1 / sum;
+  for (int index = 0; index < count; ++index) values[index * step] *= inverse;
+}
+HL_ROW void softmax(float* x, int count) {
+  float peak = x[0];
+  for (int index = 1; index < count; ++index) peak = fmaxf(peak, x[index]);
+  for (int index = 0; index < count; ++index) x[index] = expf(x[index] - peak);
+  divide_by_sum(x, count, 1, 0);
+}
+
+struct Softmax {
+  Slot x;
+  HL_RECORD(Softmax, x)
+  void check() const {}
+};
+HL_ROW void run(const auto& row, const Softmax& op) {
+  row.each(op.x.heads, 1, [&](int head, int) { softmax(row.at(op.x, head), op.x.width); });
+}
+
 struct Sinkhorn {
   Slot x;
   int rounds;
@@ -300,20 +346,12 @@ struct Sinkhorn {
   HL_RECORD(Sinkhorn, x, rounds, epsilon)
   void check() const { require(x.heads == x.width, "the matrix is not square"); }
 };
-HL_ROW void divide_by_sum(float* values, int count, int step, float epsilon) {
-  float sum = epsilon;
-  for (int index = 0; index < count; ++index) sum += values[index * step];
-  const float inverse = 1 / sum;
-  for (int index = 0; index < count; ++index) values[index * step] *= inverse;
-}
 HL_ROW void run(const auto& row, const Sinkhorn& op) {
   const int size = op.x.width;
   row.each(1, 1, [&](int, int) {
     for (int head = 0; head < size; ++head) {
-      float *x = row.at(op.x, head), peak = x[0];
-      for (int column = 1; column < size; ++column) peak = fmaxf(peak, x[column]);
-      for (int column = 0; column < size; ++column) x[column] = expf(x[column] - peak);
-      divide_by_sum(x, size, 1, 0);
+      float* x = row.at(op.x, head);
+      softmax(x, size);
       for (int column = 0; column < size; ++column) x[column] += op.epsilon;
     }
     for (int round = 0; round < op.rounds; ++round) {

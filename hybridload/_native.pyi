@@ -288,6 +288,10 @@ class Activation(enum.Enum):
 
     relu2 = 6
 
+    silu_then_clamp = 7
+
+    situ = 8
+
 class Scoring(enum.Enum):
     softmax = 0
 
@@ -372,7 +376,13 @@ class Operation:
     def Dot(x: Slot, y: Slot, output: Slot) -> Operation: ...
 
     @staticmethod
+    def ScoreHeads(x: Slot, weights: NDArray[numpy.float32] | None, query: NDArray[numpy.float32] | None, epsilon: float, output: Slot) -> Operation: ...
+
+    @staticmethod
     def MixHeads(x: Slot, weights: Slot, output: Slot) -> Operation: ...
+
+    @staticmethod
+    def Softmax(x: Slot) -> Operation: ...
 
     @staticmethod
     def Sinkhorn(x: Slot, rounds: int, epsilon: float) -> Operation: ...

@@ -154,11 +154,12 @@ struct Mix {
 
 template <class... Operations>
 struct List {};
-using All = List<op::RmsNorm, op::Add, op::Gate, op::Copy, op::Gather, op::KeepLogitRows,
-                 op::RopeAngles, op::ApplyRope, ToCache, ToQueries, op::Route, CountUses, ToBytes,
-                 ToHalves, Publish, Mix, Select, CompressKeys, op::Affine, op::Map, op::Center,
-                 op::ApplyTemperature, op::Dot, op::MixHeads, op::Sinkhorn, op::WeighChoices,
-                 op::ScaleChoices, ChooseFetches, GatedMean, op::LayerNorm, op::Clamp>;
+using All =
+    List<op::RmsNorm, op::Add, op::Gate, op::Copy, op::Gather, op::KeepLogitRows, op::RopeAngles,
+         op::ApplyRope, ToCache, ToQueries, op::Route, CountUses, ToBytes, ToHalves, Publish, Mix,
+         Select, CompressKeys, op::Affine, op::Map, op::Center, op::ApplyTemperature, op::Dot,
+         op::MixHeads, op::Sinkhorn, op::WeighChoices, op::ScaleChoices, ChooseFetches, GatedMean,
+         op::LayerNorm, op::Clamp, op::ScoreHeads, op::Softmax>;
 
 // Those that a router's last block can run once it has chosen.
 using AfterRoute = List<op::ScaleChoices, ChooseFetches, Publish, CountUses>;

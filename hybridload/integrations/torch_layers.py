@@ -59,6 +59,11 @@ def gated(gates: Tensor, values: Tensor, gating: Gating) -> Tensor:
             return (values.clamp(-gating.limit, gating.limit) + 1) * gates * torch.sigmoid(gating.alpha * gates)
         case "clamped_silu":
             return functional.silu(gates.clamp(max=gating.limit)) * values.clamp(-gating.limit, gating.limit)
+        case "silu_then_clamp":
+            return functional.silu(gates).clamp(max=gating.limit) * values.clamp(-gating.limit, gating.limit)
+        case "situ":
+            capped_gates = gating.alpha * torch.tanh(gates / gating.alpha)
+            return capped_gates * torch.sigmoid(gates) * gating.limit * torch.tanh(values / gating.limit)
         case "relu2":
             return functional.relu(gates).square() * values
 

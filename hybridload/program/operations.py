@@ -262,6 +262,24 @@ class Dot(Operation):
 
 
 @dataclass(frozen=True)
+class ScoreHeads(Operation):
+    """Takes the dot product of a constant query with the `RmsNorm` of each head. The output has one head."""
+
+    x: Slot
+    weights: Vector
+    query: Vector
+    epsilon: float
+    output: Slot
+
+
+@dataclass(frozen=True)
+class Softmax(Operation):
+    """Takes a softmax of each head, in place. It is for a few values: one thread takes a head."""
+
+    x: Slot
+
+
+@dataclass(frozen=True)
 class MixHeads(Operation):
     """Sets output[i] to the sum of weights[j, i] * x[j]."""
 

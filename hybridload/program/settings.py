@@ -5,7 +5,11 @@ from typing import Literal
 
 from hybridload.schema.states import KvState
 
-Activation = Literal["silu", "sigmoid", "gelu", "gelu_tanh", "clamped_swiglu", "clamped_silu", "relu2"]
+# With a limit, clamped_silu bounds the gate before SiLU, and silu_then_clamp after it. Both clamp the values too.
+# situ is Kimi-K3's: silu with the gate's linear factor and the values soft-capped, as cap * tanh(x / cap).
+Activation = Literal[
+    "silu", "sigmoid", "gelu", "gelu_tanh", "clamped_swiglu", "clamped_silu", "silu_then_clamp", "situ", "relu2"
+]
 
 _COARSENING = 4
 
@@ -15,8 +19,8 @@ class Gating:
     """The activation function of a feed-forward block or a gate."""
 
     activation: Activation = "silu"
-    alpha: float = 1.0  # of clamped_swiglu, which is gpt-oss's and also adds 1 to the values
-    limit: float = 0.0  # of the clamped ones
+    alpha: float = 1.0  # of clamped_swiglu, which is gpt-oss's and also adds 1 to the values; situ's cap of the gate
+    limit: float = 0.0  # of the clamped ones; situ's cap of the values
     gated: bool = True  # otherwise there is no gate, and the activation is applied to the values themselves
 
 

@@ -65,6 +65,11 @@ HL_INLINE Floats exp(Floats x) {
 
 HL_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
 
+// cap * tanh(x / cap)
+HL_INLINE Floats soft_cap(Floats x, float cap) {
+  return (sigmoid(x * (2 / cap)) - 0.5f) * (2 * cap);
+}
+
 inline void rms_norm(const float* values, const float* weight, int count, float epsilon,
                      float* output) {
   WideSum squares;
@@ -128,6 +133,14 @@ inline void gate(float* values, const float* gates, int count, const Gating& gat
       return apply([limit = broadcast(gating.limit)](Floats x, Floats g) {
         g = min(limit, g);
         return min(limit, max(-limit, x)) * g * sigmoid(g);
+      });
+    case Activation::kSiluThenClamp:
+      return apply([limit = broadcast(gating.limit)](Floats x, Floats g) {
+        return min(limit, max(-limit, x)) * min(limit, g * sigmoid(g));
+      });
+    case Activation::kSitu:
+      return apply([gating](Floats x, Floats g) {
+        return soft_cap(x, gating.limit) * soft_cap(g, gating.alpha) * sigmoid(g);
       });
     case Activation::kReluSquared:
       return apply([](Floats x, Floats g) { return x * g * max(Floats{}, g); });

@@ -46,13 +46,23 @@ struct alignas(16) InputGroup {
 HL_INLINE float fast_exp(float value) { return fast_exp2(value * std::numbers::log2e_v<float>); }
 HL_INLINE float sigmoid(float x) { return fast_inverse(1 + fast_exp(-x)); }
 
-// value * activation(gate). Nearly one formula serves all activations, so that it has no branch.
+// cap * tanh(x / cap)
+HL_INLINE float soft_cap(float x, float cap) {
+  return (sigmoid(2 * x * fast_inverse(cap)) - 0.5f) * (2 * cap);
+}
+
+// value * activation(gate). One formula without a branch serves all activations but SiTU.
 HL_INLINE float gated(float value, float gate, const Gating& gating) {
   using enum Activation;
   const Activation kind = gating.activation;
-  const float limit = kind == kClampedSwiglu || kind == kClampedSilu ? gating.limit : INFINITY;
-  gate = gate > limit ? limit : gate;  // unlike fminf, these comparisons pass NaN on
+  const float before = kind == kClampedSwiglu || kind == kClampedSilu ? gating.limit : INFINITY;
+  const float after = kind == kSiluThenClamp ? gating.limit : INFINITY;
+  const float limit = fminf(before, after);
+  gate = gate > before ? before : gate;  // unlike fminf, these comparisons pass NaN on
   value = gating.has_gate ? value : 1;
+  if (kind == kSitu) {
+    return soft_cap(value, gating.limit) * soft_cap(gate, gating.alpha) * sigmoid(gate);
+  }
   value = fabsf(value) > limit ? copysignf(limit, value) : value;
   // In GELU, (1 + tanh(y)) / 2 = sigmoid(2y).
   const float slope = kind == kGeluTanh ? 1.5957691f : kind == kClampedSwiglu ? gating.alpha : 1;
@@ -60,7 +70,8 @@ HL_INLINE float gated(float value, float gate, const Gating& gating) {
   const float exact = gelu_logit(gate, [](float a, float b, float c) { return a * b + c; });
   const float share = sigmoid(kind == kGelu ? exact : (slope + cubic * gate * gate) * gate);
   const float factor = kind == kReluSquared ? fmaxf(gate, 0) : share;
-  return (value + (kind == kClampedSwiglu)) * (kind == kSigmoid ? share : gate * factor);
+  const float activated = kind == kSigmoid ? share : gate * factor;
+  return (value + (kind == kClampedSwiglu)) * (activated > after ? after : activated);
 }
 
 HL_INLINE float warp_sum(float value, int lanes = 32) {

@@ -20,13 +20,13 @@ HL_INLINE void run_as(const Row& row, const RowOperation& erased, row::List<Oper
 
 // Only a switch is sure to become one jump. A chain of ifs nests so deep that nvcc spills.
 HL_INLINE void run_any(const Row& row, const RowOperation& erased) {
-  static_assert(row::count_of(row::All{}) <= 32);
+  static_assert(row::count_of(row::All{}) <= 36);
   // clang-format off
 #define HL_CASE(n) case n: return run_as<n>(row, erased, row::All{});
 #define HL_CASES(n) HL_CASE(n) HL_CASE(n + 1) HL_CASE(n + 2) HL_CASE(n + 3)
   switch (erased.kind) {
     HL_CASES(0) HL_CASES(4) HL_CASES(8) HL_CASES(12)
-    HL_CASES(16) HL_CASES(20) HL_CASES(24) HL_CASES(28)
+    HL_CASES(16) HL_CASES(20) HL_CASES(24) HL_CASES(28) HL_CASES(32)
   }
 #undef HL_CASES
 #undef HL_CASE
