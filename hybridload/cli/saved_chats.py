@@ -16,16 +16,13 @@ from hybridload.text.messages import Message, canonical_messages
 _FORM = 'A saved chat is a JSON list such as [{"role": "user", "content": "Hello"}].'
 
 
-def _replace(path: Path, data: bytes, old: os.stat_result | None) -> None:
-    """Writes a new file, with the permissions of any `old` one, which stays whole until the new one is."""
-    if old and not os.access(path, os.W_OK):  # renaming over it would succeed
+def _replace(path: Path, data: bytes, *, has_old: bool) -> None:
+    """Writes a new file, with the permissions of any old one, which stays whole until the new one is."""
+    if has_old and not os.access(path, os.W_OK):  # renaming over it would succeed
         raise PermissionError(errno.EACCES, "it is read-only")
     unfinished = path.with_name(f".chat-{uuid.uuid4().hex}.unfinished")
     try:
-        descriptor = os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)
-        with os.fdopen(descriptor, "wb") as stream:
-            if old:
-                system.copy_permissions(stream, old)
+        with system.create_like(unfinished, path) if has_old else unfinished.open("xb") as stream:
             stream.write(data)
             stream.flush()
             os.fsync(stream.fileno())
@@ -49,7 +46,7 @@ def save_chat(messages: list[Message], path: Path) -> None:
             with system.open_in_place(path) as stream:
                 stream.write(data)
         else:
-            _replace(path.resolve(), data, old)
+            _replace(path.resolve(), data, has_old=bool(old))
     except OSError as error:
         cause = "nothing reads from it" if error.errno == errno.ENXIO else error.strerror
         raise WriteError(f"{path} could not be written: {cause}. Choose another file.", path=path) from error

@@ -50,13 +50,11 @@ def _state_of(outcome: Outcome) -> State:
 
 
 class Compiler:
-    """Compiles grammars for one vocabulary. Any thread may use it. Dropping it closes its socket."""
+    """Compiles grammars for one vocabulary. Any thread may use it. Dropping it ends its process."""
 
     def __init__(self, tokens: Sequence[bytes], special: Collection[int]) -> None:
         try:
-            self._connection = system.start_child(parser_process.__name__)
-            self._connection.send((tokens, special))
-            self._connection.recv()
+            self._server = system.start_fork_server(parser_process.__name__, (tokens, special))
         except (OSError, EOFError) as error:
             raise UnavailableError(
                 f"Constrained output runs llguidance in a child process of Python, which did not start ({error!r}). "
@@ -66,7 +64,7 @@ class Compiler:
 
     @property
     def is_alive(self) -> bool:
-        return system.is_connected(self._connection)
+        return self._server.is_alive
 
     def compiled(self, source: str, answer: str | None = None, written: str = "") -> "Grammar":
         """Compiles a Lark grammar, which may refer to `answer` as @answer. Raises a ValueError if it cannot.
@@ -74,7 +72,7 @@ class Compiler:
         If the text `written` fits as a start, the grammar goes on from there.
         """
         grammars = [{"lark_grammar": source}, *([{"name": "answer", "lark_grammar": answer}] if answer else [])]
-        connection = system.request_fork(self._connection)
+        connection = self._server.new_process()
         with contextlib.suppress(ConnectionError):
             connection.send((json.dumps({"grammars": grammars}), written))
         return Grammar(connection, _state_of(_received(connection, _NOT_COMPILED)))
@@ -105,8 +103,8 @@ class Matcher:
         """Feeds a token, and returns at once while the process works on the next mask."""
         if isinstance(self._wait(), str):
             return
-        self._connection = self._connection or system.request_fork(self._grammar.connection)
-        self._outcome, self._asked_at = None, time.monotonic()
+        self._connection = self._connection or system.request_worker(self._grammar.connection)
+        self._outcome, self._asked_at = None, time.perf_counter()
         with contextlib.suppress(ConnectionError):
             self._connection.send(token_id)
 
@@ -114,7 +112,10 @@ class Matcher:
         """Whether the next mask is there. It waits as long as one usually takes, or `patience` seconds."""
         if self._outcome is not None or not self._connection:
             return True
-        return self._connection.poll(max(patience, self._asked_at + _USUAL_SECONDS - time.monotonic()))
+        try:
+            return self._connection.poll(max(patience, self._asked_at + _USUAL_SECONDS - time.perf_counter()))
+        except ConnectionError:  # `state` will say so
+            return True
 
     def state(self) -> State:
         """Waits for the state after the latest token. Raises a ValueError if the reply cannot go on."""

@@ -3,9 +3,9 @@
 A grammar can make llguidance overflow its stack, or take any time and memory, both in compiling and in a later mask.
 Only a process can be stopped then. So one process holds a model's tokens; it forks one for each grammar, which compiles
 it; and that forks one for each reply, which computes its masks. Each has a socket to hybridload, and ends when that
-closes.
+closes. Windows has no fork: there each grammar's process reads the tokens itself, and its replies are threads.
 
-Of hybridload it imports only system.py, so that it starts fast and stays small.
+Of hybridload it imports only `system`, so that it starts fast and stays small.
 """
 
 import random
@@ -100,7 +100,7 @@ class _ForcedText:
         self._forced = self._forced[len(text) :] if self._forced.startswith(text) else b""
         trial = None
         while (trial or not self._forced) and (unit := self._sole_unit(mask)):
-            if len(self._forced) > _MOST_FORCED or time.process_time() > deadline:
+            if len(self._forced) > _MOST_FORCED or time.thread_time() > deadline:
                 break
             self._forced += unit[1]
             trial = trial or matcher.deep_copy()
@@ -134,16 +134,16 @@ def _serve_reply(matcher: LLMatcher, tokens: _Tokens, connection: Connection) ->
     Masks draw on a reserve of time that each token refills a little, so a reply's cost is linear in its length.
     """
     reserve: float = MASK_SECONDS
-    vocabulary, forced = len(tokens.tokens), _ForcedText(tokens)
+    matcher, vocabulary, forced = matcher.deep_copy(), len(tokens.tokens), _ForcedText(tokens)
     while True:
-        token_id, started = connection.recv(), time.process_time()
+        token_id, started = connection.recv(), time.thread_time()
         reserve = min(MASK_SECONDS, max(reserve, 0) + _TOKEN_SECONDS + _SECONDS_PER_ROW * vocabulary)
         with system.processor_time_limit(reserve):
             matcher.consume_token(token_id)
             outcome = _outcome(matcher)
             if not isinstance(outcome, str):
                 outcome = *outcome[:3], forced.after(token_id, matcher, outcome[0], started + _FORCING_SECONDS)
-        reserve -= time.process_time() - started
+        reserve -= time.thread_time() - started
         connection.send(outcome)
 
 
@@ -157,15 +157,15 @@ def _serve_grammar(guide: LLTokenizer, tokens: _Tokens, connection: Connection) 
             matcher = further if further.consume_tokens(guide.greedy_tokenize(written)) else matcher
         outcome = _tried(matcher, guide)
     connection.send(outcome)
-    system.serve_forks(connection, partial(_serve_reply, matcher, tokens))
+    system.serve_workers(connection, partial(_serve_reply, matcher, tokens))
 
 
 def _serve_tokens(connection: Connection) -> None:
     tokens = _Tokens(*connection.recv())
     guide = LLTokenizer(TokenizerWrapper(tokens))
     connection.send(None)
-    system.serve_forks(connection, partial(_serve_grammar, guide, tokens))
+    system.serve_processes(connection, partial(_serve_grammar, guide, tokens))
 
 
 if __name__ == "__main__":
-    _serve_tokens(system.become_child(STACK_MIB << 20))
+    system.become_child(STACK_MIB << 20, _serve_tokens)

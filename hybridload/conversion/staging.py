@@ -97,7 +97,7 @@ class Staging:
 
     def _take_lock(self) -> system.FolderLock:
         try:
-            return system.FolderLock(self._root)
+            return system.lock_folder(self._root)
         except BlockingIOError:
             message = f"Another conversion is writing to the same destination in {self.folder}. Wait for it."
             raise WriteError(message, path=self.folder) from None

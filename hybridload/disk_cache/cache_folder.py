@@ -116,7 +116,7 @@ class CacheFolder:
     def _locked(self) -> Iterator[None]:
         for _ in range(_LOCK_TRIES):
             with contextlib.suppress(BlockingIOError):
-                lock = system.FolderLock(self.path)
+                lock = system.lock_folder(self.path)
                 break
             time.sleep(_LOCK_PAUSE_SECONDS)
         else:

@@ -22,8 +22,8 @@ def describe_nodes(tmp_path, monkeypatch):
         for node, cpus in enumerate(cpu_lists):
             (folder := tmp_path / f"sys/devices/system/node/node{node}").mkdir(parents=True)
             (folder / "cpulist").write_text(f"{cpus}\n")
-        monkeypatch.setattr(system, "ROOT", tmp_path)
-        monkeypatch.setattr(system, "_allowed_cpus", lambda: set(allowed))
+        monkeypatch.setattr("hybridload.system.linux.ROOT", tmp_path)
+        monkeypatch.setattr("hybridload.system.linux._allowed_cpus", lambda: set(allowed))
 
     return describe
 
@@ -44,11 +44,11 @@ def test_threads_are_divided_among_the_allowed_cores(describe_nodes, cpu_lists, 
     assert system.numa_nodes(threads) == expected
 
 
-def test_a_nodes_cached_files_count_as_available(describe_nodes):
+def test_a_nodes_cached_files_count_as_available(describe_nodes, tmp_path):
     describe_nodes(["0"], [0])
     sizes = {"MemTotal": 900, "MemFree": 100, "Active(anon)": 500, "Active(file)": 20, "Inactive(file)": 7, "Dirty": 3}
     lines = (f"Node 0 {name}:   {size} kB" for name, size in sizes.items())
-    (system.ROOT / "sys/devices/system/node/node0/meminfo").write_text("\n".join(lines))
+    (tmp_path / "sys/devices/system/node/node0/meminfo").write_text("\n".join(lines))
     assert system.available_on_node(0) == 124 * 1024
 
 

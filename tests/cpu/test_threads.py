@@ -10,7 +10,6 @@ import pytest
 from support.tiny import LONG_IDS, TOKEN_IDS
 
 import hybridload
-from hybridload import system
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these read Linux's /proc and /sys")
 
@@ -26,7 +25,7 @@ def machine(tmp_path, monkeypatch):
         for name, text in (siblings | files).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
-        monkeypatch.setattr(system, "ROOT", tmp_path)
+        monkeypatch.setattr("hybridload.system.linux.ROOT", tmp_path)
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))
 
     return describe

@@ -152,7 +152,7 @@ def test_a_full_disk_leaves_no_partial_file(folder, monkeypatch):
 def test_a_process_that_keeps_the_lock_stops_only_writers(folder, monkeypatch):
     write(folder, 0)
     monkeypatch.setattr(cache_folder, "_LOCK_TRIES", 2)
-    lock = system.FolderLock(folder.path)
+    lock = system.lock_folder(folder.path)
     with pytest.raises(BlockingIOError):
         write(folder, 1)
     assert found(folder) == [0]

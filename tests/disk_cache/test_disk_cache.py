@@ -467,8 +467,7 @@ def test_a_busy_model_writes_only_in_its_share_of_the_time(folder, monkeypatch, 
 
     monkeypatch.setattr(disk_tier, "time", SimpleNamespace(perf_counter=lambda: now[0], monotonic=time.monotonic))
     monkeypatch.setattr(background_writer.BackgroundWriter, "take_processor_seconds", lambda _: writing)
-    monkeypatch.setattr(system, "_allowed_cpus", lambda: set(range(cpus)))
-    monkeypatch.setattr(system, "_cpu_quotas", tuple)
+    monkeypatch.setattr(system.running, "usable_cpus", lambda: cpus)
     tier = disk_tier.DiskTier(folder, SimpleNamespace(value=lambda: b"model", files=[]), 8000, threads=1)
     tier.offer([disk_tier.Offer(bytes([each]), 8, partial(copy, each), b"page") for each in range(100)])
     for _ in range(100):

@@ -404,7 +404,7 @@ def test_ram_keeps_the_states_of_four_conversations_where_a_gpu_has_slots_for_on
     ids=["version 2", "only high", "high below max", "max below high", "version 1"],
 )  # fmt: skip
 def test_free_memory_stays_within_a_containers_limit(tmp_path, monkeypatch, files):
-    monkeypatch.setattr(system, "ROOT", tmp_path)
+    monkeypatch.setattr("hybridload.system.linux.ROOT", tmp_path)
     for name, text in {"proc/meminfo": "MemTotal: 9 kB\nMemAvailable:   7 kB", **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)

@@ -17,5 +17,5 @@ def test_the_cache_above_its_minimum_is_available(tmp_path, monkeypatch, total, 
     counters = {"c": 60, "c_min": 2, "c_max": 63, "size": cache, "compressed_size": 7, "l2_size": 400}
     rows = "".join(f"{name:<32}4    {size * GIB}\n" for name, size in counters.items())
     (folder / "arcstats").write_text(f"9 1 0x01 147 39984 1 1\nname                            type data\n{rows}")
-    monkeypatch.setattr(system, "ROOT", tmp_path)
+    monkeypatch.setattr("hybridload.system.linux.ROOT", tmp_path)
     assert system.available_memory() == expected * GIB
