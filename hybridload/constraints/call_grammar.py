@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 from hybridload.constraints.json_schemas import RESTRICTIONS, prepared
 from hybridload.constraints.lark import ANY_TEXT, BLANK, LINE_BREAK, Rules, choice, json_text, quoted, regex
 from hybridload.text.call_arguments import ArgumentTags
-from hybridload.text.dialects import Dialect, slots, words
+from hybridload.text.dialects import JSON_TYPES, Dialect, slots, type_slots, words
 from hybridload.text.tools import Schema, Tool, ToolConfig, alternatives, type_name, type_of, types_of
 
 _OF_OBJECTS = ("properties", "required", "additionalProperties")
 _OF_ARRAYS = ("items", "minItems", "maxItems")
-_EVERY_TYPE = ("string", "number", "boolean", "null", "array", "object")
 _STARTS = {"array": r"\[", "object": r"\{", "integer": "[-0-9]", "number": "[-0-9]", "boolean": "(true|false)"}
 _REFERENCE_BY_NAME = re.compile(r'"\$ref": "(?!#/|#")')  # to an `$anchor` or an `$id`, which only llguidance resolves
 
@@ -151,13 +150,21 @@ class Arguments:
         rules, tail = self._rules, tags.tail
 
         def head(is_text: bool) -> str:
-            return rules.markup(Template("".join(tags.head[1:])).safe_substitute(is_text=json.dumps(is_text)))
+            pattern, kinds = Template("".join(tags.head[1:])), (x for x in JSON_TYPES if (x == "string") == is_text)
+            return choice(dict.fromkeys(rules.markup(pattern.safe_substitute(type_slots(kind))) for kind in kinds))
 
+        def closing(rest: str) -> str:
+            """Ling 3 leaves out the line break between two arguments."""
+            return f"{rules.markup(rest.removesuffix(tags.line_break))} {tags.line_break and LINE_BREAK} {after}"
+
+        after = rules.markup(following)
         if (types := types_of(schema, self._root)) and "string" not in types:
-            return f"{head(False)} {self._value(schema)} {rules.markup(tail + following)}"
+            return f"{head(False)} {self._value(schema)} {closing(tail)}"
         found = self._alternatives(schema)
         others = [each for each in found if type_of(each) not in ("string", None)]
-        ways = [f"{head(False)} {self._value(each)} {rules.markup(tail + following)}" for each in others]
+        ways = [f"{head(False)} {self._value(each)} {closing(tail)}" for each in others]
+        if not types and head(False) != head(True):  # where the tags tell a value's type, text cannot stand for all
+            ways.append(f"{head(False)} {self._value(schema)} {closing(tail)}")
         # Text that looks like one of the others would be read as that, and escape its restrictions.
         starts = {_STARTS.get(type_of(each) or "") for each in others if each.keys() & {*RESTRICTIONS, "const"}}
         unlike = "".join(rf" & ~/\s*{start}(?s:.*)/" for start in sorted(filter(None, starts)))
@@ -165,7 +172,7 @@ class Arguments:
             body = self._string(each) + ("" if "const" in each else unlike)
             text = rules.text_without([tail.strip(), *tags.early_ends], body)
             end = words(tail)[0] if body == ANY_TEXT else tail.rstrip()  # any text may hold the line break before it
-            ways.append(f"{head(True)} {rules.joined(text, end)} {rules.markup(tail.partition(end)[2] + following)}")
+            ways.append(f"{head(True)} {rules.joined(text, end)} {closing(tail.partition(end)[2])}")
             if body == ANY_TEXT:  # a model that leaves out the closing tag would be stuck inside the value
                 ways.append(f"{head(True)} {rules.joined(text, tags.line_break + following)}")
         return rules.define(choice(ways))
@@ -200,7 +207,7 @@ class Arguments:
         match type_of(schema):
             case None:
                 self._allow_only(schema)
-                return self._value({"type": list(_EVERY_TYPE)})
+                return self._value({"type": list(JSON_TYPES)})
             case "string":
                 return f"{rules.markup(quote)} {rules.text_before(quote, self._string(schema))}"
             case "object":
@@ -230,7 +237,7 @@ class Arguments:
         return f'"[" {blank} ({item} {more}){"" if least else "?"} "]"'
 
 
-_SLOTS = {"$id": "/[A-Za-z0-9]{9}/", "$number": "/[0-9]{1,6}/"}
+_SLOTS = {"$id": "/[A-Za-z0-9]{9}/", **dict.fromkeys(("$number", "$index"), "/[0-9]{1,6}/")}
 
 
 class Calls:

@@ -13,7 +13,7 @@ from hybridload.constraints.json_schemas import prepared, unwrapped
 from hybridload.constraints.lark import ANY_TEXT, Rules, choice, json_text, quoted, regex
 from hybridload.constraints.matcher import Constraint, Grammar, Grammars, Thinking, TokenTable
 from hybridload.errors import OptionError
-from hybridload.text.dialects import HARMONY, THINKING_TAGS, Dialect, words
+from hybridload.text.dialects import HARMONY, THINKING_TAGS, XTML, Dialect, words
 from hybridload.text.reply_text import Opening
 from hybridload.text.tools import Tool, ToolConfig
 
@@ -133,6 +133,8 @@ class _Reply:
             reply = f"{start} {choice(self._after_thinking(rules, calls, thinking_end))}"
         else:
             reply = choice(self._answers(rules, calls))
+        if self._opening and self._table.tokenizer.has_xtml:
+            reply += f" ({rules.markup(XTML.after_answer)})? ({rules.markup(XTML.after_reply)})?"
         written = self._opening.answer if self._opening else ""
         return self._table.compiler.compiled(rules.source(reply), self._answer, written)
 
@@ -161,10 +163,11 @@ class _Reply:
         if text:
             yield f"{header} {text}"
         for dialect in dialects:
+            start = dialect.after_answer + dialect.marker
             if text and dialect.marker and not header:
-                yield f"{rules.joined(text, dialect.marker)} {calls.after_marker(dialect)}"
+                yield f"{rules.joined(text, start)} {calls.after_marker(dialect)}"
             else:
-                yield f"{'' if header else _LINE_BREAKS} {rules.markup(dialect.marker)} {calls.after_marker(dialect)}"
+                yield f"{'' if header else _LINE_BREAKS} {rules.markup(start)} {calls.after_marker(dialect)}"
 
 
 def _compiled(

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 
-from hybridload.text.dialects import Dialect, slots, words
+from hybridload.text.dialects import Dialect, slots, type_slots, words
 from hybridload.text.tools import Schema, alternatives, declared_arguments, other_arguments, type_name, types_of
 
 T = TypeVar("T")
@@ -304,7 +304,8 @@ class TagReader:
             self._unused.discard(key := found["$key"])
             sink(f"{comma}{_as_json(key)}: ")
             schema = self._declared.get(key) or other_arguments(self._parameters)
-            yield from self._value(sink, schema, found.get("$is_text"))
+            is_text = type_slots(found["$type"])["is_text"] if "$type" in found else found.get("$is_text")
+            yield from self._value(sink, schema, is_text)
             comma = ", "
 
     def _value(self, sink: Sink, schema: Schema, is_text: str | None) -> Reading[None]:

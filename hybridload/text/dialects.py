@@ -11,8 +11,22 @@ from dataclasses import dataclass, replace
 from string import Template
 from typing import Any
 
-_WORD = re.compile(r"\[/?[A-Z_]+\]|<[^<>\s]*>?|[^\s<\[]+|\[")
+_XTML_TAG = r"<\|(?:open|close)\|>\w+(?:<\|sep\|>)?"  # Kimi-K3's, which has tokens in place of angle brackets
+_WORD = re.compile(rf"{_XTML_TAG}|\[/?[A-Z_]+\]|<[^<>\s]*>?|[^\s<\[]+|\[")
 _SLOT = re.compile(r"(\$[a-z_]+)")
+JSON_TYPES: dict[str, type | tuple[type, ...]] = {
+    "string": str,
+    "boolean": bool,
+    "number": (int, float),
+    "null": type(None),
+    "object": Mapping,
+    "array": list,
+}
+
+
+def type_slots(kind: str) -> dict[str, str]:
+    """What the tags of an argument say of a value of one of the `JSON_TYPES`."""
+    return {"type": kind, "is_text": json.dumps(kind == "string")}
 
 
 def words(markup: str) -> list[str]:
@@ -38,17 +52,19 @@ class ToolCall:
 class Dialect:
     """A notation for tool calls and thinking, as patterns with slots such as $name."""
 
-    call: str  # with $name and $arguments, and perhaps the call's $id or its $number in the conversation
+    call: str  # with $name and $arguments, and perhaps its $id, $number in the conversation or $index in the reply
     opening: str = ""  # before a reply's calls
     separator: str = ""
     closing: str = ""
     parallel: bool = True  # whether a reply may have several calls
     # The arguments are a JSON object, unless one of these two is given.
-    parameter: str = ""  # each argument in tags, with $key, $value and perhaps $is_text
+    parameter: str = ""  # each argument in tags, with $key, $value and perhaps $is_text or JSON's $type
     quote: str = ""  # like JSON, but with bare keys, and with strings between these and not escaped
     past_id: str = ""  # what the template wants for the id of an earlier call, with $name, $number or $id
     thinking: tuple[str, str] = ("<think>", "</think>")
     answer: str = ""  # comes before an answer that is no call
+    after_answer: str = ""  # comes after the answer, even an empty one, and before any calls
+    after_reply: str = ""  # comes last, before the token that ends the turn
     endings: tuple[str, ...] = ()  # tokens that end a turn, in a vocabulary that has the first of them
 
     @property
@@ -87,20 +103,21 @@ class Dialect:
 
     def written(self, calls: Sequence[ToolCall], first_number: int = 0) -> str:
         """Writes calls as the model would."""
-        each = (self._filled(self.call, call, number) for number, call in enumerate(calls, first_number))
+        each = (self._filled(self.call, call, first_number + index, index) for index, call in enumerate(calls))
         return self.opening + self.separator.join(each) + self.closing
 
-    def _filled(self, pattern: str, call: ToolCall, number: int) -> str:
+    def _filled(self, pattern: str, call: ToolCall, number: int, index: int = 0) -> str:
         short_id = call.id if re.fullmatch("[A-Za-z0-9]{9}", call.id) else f"c{zlib.crc32(ascii(call.id).encode()):08x}"
         arguments = self._tagged(call.arguments) if self.parameter else self.value(call.arguments)
-        return Template(pattern).substitute(name=call.name, id=short_id, number=number, arguments=arguments)
+        places = {"number": number, "index": index + 1}
+        return Template(pattern).substitute(places, name=call.name, id=short_id, arguments=arguments)
 
     def _tagged(self, arguments: Mapping[str, Any]) -> str:
         tags = []
         for key, value in arguments.items():
-            is_text = isinstance(value, str)
-            text = value if is_text else self.value(value)
-            tags.append(Template(self.parameter).substitute(key=key, value=text, is_text=json.dumps(is_text)))
+            text = value if isinstance(value, str) else self.value(value)
+            kind = next((name for name, kinds in JSON_TYPES.items() if isinstance(value, kinds)), "array")
+            tags.append(Template(self.parameter).substitute(type_slots(kind), key=key, value=text))
         return "".join(tags)
 
     def value(self, value: Any) -> str:
@@ -166,6 +183,16 @@ DIALECTS = {
         closing="<|tool_calls_section_end|>",
         past_id="functions.$name:$number",
     ),
+    "Kimi-K3": Dialect(
+        '<|open|>call tool="$name" index="$index"<|sep|>$arguments<|close|>call<|sep|>',
+        opening="<|open|>tools<|sep|>",
+        closing="<|close|>tools<|sep|>",
+        parameter='<|open|>argument key="$key" type="$type"<|sep|>$value<|close|>argument<|sep|>',
+        thinking=("<|open|>think<|sep|>", "<|close|>think<|sep|><|open|>response<|sep|>"),
+        after_answer="<|close|>response<|sep|>",
+        after_reply="<|close|>message<|sep|>",
+        endings=("<|end_of_msg|>",),
+    ),
     "MiniMax-M1": Dialect(_OBJECT, opening="<tool_calls>\n", separator="\n", closing="\n</tool_calls>"),
     "MiniMax-M2": Dialect(
         '<invoke name="$name">\n$arguments</invoke>\n',
@@ -192,7 +219,8 @@ DIALECTS = {
     "Granite 3": Dialect(_OBJECT, opening="<|tool_call|>[", separator=", ", closing="]"),
     "Nemotron Nano 2": Dialect(_OBJECT, opening="<TOOLCALL>[", separator=", ", closing="]</TOOLCALL>"),
 }
-HERMES, HARMONY = DIALECTS["Hermes"], DIALECTS["gpt-oss"]
+HERMES, HARMONY, XTML = DIALECTS["Hermes"], DIALECTS["gpt-oss"], DIALECTS["Kimi-K3"]
+XTML_BRACKETS = ("<|open|>", "<|close|>", "<|sep|>")
 
 # Any model may think between any of these. gpt-oss's channels are more than a pair of tags, and are read apart.
 THINKING_TAGS = dict(dialect.thinking for dialect in DIALECTS.values() if dialect is not HARMONY)
@@ -200,7 +228,7 @@ THINKING_TAGS = dict(dialect.thinking for dialect in DIALECTS.values() if dialec
 # Control tokens that end a turn in some family, whether or not a file says so.
 _ENDINGS = (
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>"),
-    *("</s>", "<|return|>", "<|call|>", "[EOS]", "<|EOT|>"),
+    *("</s>", "<|return|>", "<|call|>", "[EOS]", "<|EOT|>", "<|role_end|>"),
 )
 
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from hybridload.text.dialects import HARMONY, THINKING_TAGS, words
+from hybridload.text.dialects import HARMONY, THINKING_TAGS, XTML, XTML_BRACKETS, words
 from hybridload.text.stops import Role, StopStrings, undecided
 from hybridload.text.tokenizer import Tokenizer
 from hybridload.text.tool_calls import CallPiece, CallReader, TrailingCalls
@@ -140,6 +140,36 @@ class ChannelSplitter:
         return max(named, key=len, default="")
 
 
+class XtmlSplitter:
+    """Splits a reply of Kimi-K3, whose thinking and answer are elements. Only the tags of calls stay in the text."""
+
+    markers = XTML_BRACKETS
+    thinking_end = XTML.thinking[1]
+    _DROPPED = (*words("".join(XTML.thinking)), XTML.after_answer, XTML.after_reply)
+
+    def __init__(self, opening: Opening) -> None:
+        self._in_thinking = bool(opening.awaited_tag)
+        self._tag = ""  # what may become one that divides the reply
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._in_thinking and not self._tag
+
+    def feed(self, text: str, *, last: bool) -> tuple[str, str]:
+        """Takes one token's text, and returns what is now sure to be thinking, and what is sure to be answer."""
+        if text in self.markers[:2]:
+            text, self._tag = self._tag, text
+        elif self._tag:
+            tag, text, self._tag = self._tag + text, "", ""
+            if tag in (*self._DROPPED, XTML.opening):
+                self._in_thinking, text = tag == XTML.thinking[0], "" if tag in self._DROPPED else tag
+            elif any(each.startswith(tag) for each in (*self._DROPPED, XTML.opening)):
+                self._tag = tag
+            else:
+                text = tag
+        return (text, "") if self._in_thinking else ("", text)
+
+
 @dataclass(frozen=True)
 class Piece:
     """What a reply has gained: whole characters of its answer, or of its thinking."""
@@ -178,9 +208,11 @@ class ReplyText:
         # Not tokenizers' DecodeStream, which fails for good once a stray byte token follows a character made of them.
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         opening = Opening.of(prompt, tokenizer, continued=continued)
-        self._splitter: ChannelSplitter | TagSplitter | None = None
+        self._splitter: ChannelSplitter | XtmlSplitter | TagSplitter | None = None
         if split_thinking and tokenizer.has_channels:
             self._splitter = ChannelSplitter(opening, tool_config.functions if tool_config else ())
+        elif split_thinking and tokenizer.has_xtml:
+            self._splitter = XtmlSplitter(opening)
         elif split_thinking:
             self._splitter = TagSplitter(opening, is_continued=bool(continued))
         self._calls = tool_config and CallReader(tool_config)

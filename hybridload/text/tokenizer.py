@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from hybridload.errors import ContextError, OptionError, TemplateError, require_extra
 from hybridload.text.control_tokens import BREAK, ControlTokens
-from hybridload.text.dialects import HARMONY, turn_endings
+from hybridload.text.dialects import HARMONY, XTML, XTML_BRACKETS, turn_endings
 from hybridload.text.encoder_vocabularies import with_space_mark
 from hybridload.text.generation_config import SamplingDefaults
 from hybridload.text.hf_tokenizers import Document, TokenizerPipeline, library_tokenizer, serialized
@@ -249,6 +249,11 @@ class Tokenizer:
     def has_channels(self) -> bool:
         """Whether the model writes gpt-oss's Harmony format."""
         return self.pipeline.token_to_id(HARMONY.marker) is not None
+
+    @cached_property
+    def has_xtml(self) -> bool:
+        """Whether the model writes Kimi-K3's XTML format."""
+        return None not in map(self.pipeline.token_to_id, (*XTML_BRACKETS, *XTML.endings))
 
     @cached_property
     def end_ids(self) -> frozenset[int]:

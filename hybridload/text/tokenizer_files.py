@@ -22,6 +22,7 @@ from hybridload.text.hf_tokenizers import (
     library_version,
     serialized,
 )
+from hybridload.text.kimi_k3_template import KIMI_K3_TEMPLATE
 from hybridload.text.tokenizer import TextSettings, Tokenizer
 from hybridload.text.vocabulary import (
     RULE_NAMED,
@@ -305,6 +306,6 @@ def from_folder(folder: TextFolder) -> Tokenizer:
             config["add_bos_token"] = True
         before, after = _surrounding_ids(pipeline, config, named)
         (end_ids, sampling), templates = generation_defaults(folder, pipeline, named), templates_in(folder)
-        return Tokenizer(
-            pipeline, TextSettings(str(folder.path), named, before, after, end_ids, (), templates, sampling)
-        )
+        settings = TextSettings(str(folder.path), named, before, after, end_ids, (), templates, sampling)
+        tokenizer = Tokenizer(pipeline, settings)
+        return tokenizer.with_template(KIMI_K3_TEMPLATE) if tokenizer.has_xtml and not templates else tokenizer

@@ -79,7 +79,7 @@ RULES = (
     SplitRule(("llama-bpe", "llama3", "llama-v3", "falcon3"), (_whole_words(_THREE_DIGITS),), True, adds_bos=True),
     SplitRule(("glm4", "glm5", "chatglm-bpe"), (_whole_words(_THREE_DIGITS),), whole_words_first=True),
     SplitRule(("dbrx", "smaug-bpe"), (_whole_words(_THREE_DIGITS),)),
-    SplitRule(("qwen2", "deepseek-r1-qwen"), (_whole_words(_ONE_DIGIT),), composes=True),
+    SplitRule(("qwen2", "deepseek-r1-qwen", "bailingmoe", "bailingmoe2"), (_whole_words(_ONE_DIGIT),), composes=True),
     SplitRule(("solar-open",), (_whole_words(_ONE_DIGIT),)),
     SplitRule(("qwen35",), (_whole_words(_ONE_DIGIT, r"\p{L}\p{M}"),), composes=True),
     SplitRule(("minicpm5",), (_THREE_DIGITS, _whole_words(r"\p{N}+")), whole_words_first=True),

@@ -37,7 +37,7 @@ class Walk:
         )
         opening, output = Opening.of(chat.prompt, tokenizer, chat.template), next(iter(output.items()), None)
         self.constraint = constraint_for(table_of(tokenizer), output, chat.tool_config, opening, ends_late=False)
-        self.closing = "</think>" if self.prompt_end.rstrip().endswith("<think>") else ""
+        self.closing = opening.awaited_tag or ""
 
     def choose(self, logits):
         return best_allowed(self.constraint, logits)
@@ -54,7 +54,7 @@ class Walk:
         assert self.allows(self.closing)
         ends = [
             self.tokenizer.encode(each)
-            for each in re.findall(r'</[^>]+>|<\|"\|>', self.tool_config.dialect.markup)[-1:]
+            for each in re.findall(r'</[^>]+>|<\|"\|>|<\|close\|>', self.tool_config.dialect.markup)[-1:]
         ]
         wish = []
         while not ids or ids[-1] not in self.tokenizer.end_ids:

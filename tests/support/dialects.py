@@ -6,6 +6,7 @@ from functools import cache
 import tokenizers
 import transformers
 
+from hybridload.text.dialects import XTML
 from hybridload.text.hf_tokenizers import TokenizerPipeline, serialized
 from hybridload.text.prompt import prepared_chat
 from hybridload.text.reply_text import ReplyText
@@ -30,6 +31,8 @@ TEMPLATES = {
     "deepseek-ai-DeepSeek-V3.2": "<｜end▁of▁sentence｜>",
     "deepseek-ai-DeepSeek-V4": "<｜end▁of▁sentence｜>",
     "moonshotai-Kimi-K2": "<|im_end|>",
+    "Kimi-K3": "<|end_of_msg|>",
+    "inclusionai-ling-3.0-flash": "<|role_end|>",
     "MiniMax-M1": "<end_of_sentence>",
     "MiniMax-M2": "[e~[",
     "Mistral-Small-3.2-24B-Instruct-2506": "</s>",
@@ -64,8 +67,9 @@ def byte_tokenizer(template, controls=()):
 
 
 def real_tokenizer(llama_cpp_source, name, with_controls):
-    """gpt-oss's channels are always tokens."""
+    """gpt-oss's channels and Kimi-K3's brackets are always tokens."""
     template = (llama_cpp_source / "models/templates" / f"{name}.jinja").read_text(encoding="utf-8")
+    with_controls |= name == "Kimi-K3"
     controls = _CHANNELS if "gpt-oss" in name else sorted(_MARKER.findall(template)) if with_controls else ()
     return byte_tokenizer(template, tuple(controls))
 
@@ -90,7 +94,7 @@ def written_by_template(tokenizer, end, question, tools, calls):
     prompt, whole = (text.partition(question["content"])[2] for text in (prompt, whole))
     shared = next((i for i, (a, b) in enumerate(zip(prompt, whole)) if a != b), len(prompt))
     reply = whole[len(re.sub("<[^>]*$", "", whole[:shared])) :]  # they may part within a tag
-    return re.sub(r"^\s*(<think>)?\s*</think>", "", reply.partition(end)[0])
+    return re.sub(rf"^\s*(<think>)?\s*</think>|^{re.escape(XTML.thinking[1])}", "", reply.partition(end)[0])
 
 
 def read_reply(tokenizer, tool_config, reply, prompt="<|start|>assistant", stop=()):
