@@ -94,6 +94,7 @@ class View:
     transposed: bool = False
     functions: tuple[Function, ...] = ()
     lora: Lora | None = None  # added to a source that is made of views
+    factors: "View | None" = None  # multiply such a source, value by value
 
     @staticmethod
     def of(tensor: StoredTensor) -> "View":
@@ -137,12 +138,17 @@ class View:
         """The matrix with a LoRA merged in."""
         return View((self,), range(self.shape[0]), range(self.shape[1]), lora=lora)
 
+    def times(self, factors: "View") -> "View":
+        """The element-wise product with a matrix of the same shape."""
+        return View((self,), range(self.shape[0]), range(self.shape[1]), factors=factors)
+
     def tensors(self) -> Iterator[StoredTensor]:
         """The stored tensors that it is made from, without those of a LoRA."""
         if isinstance(self.source, StoredTensor):
             yield self.source
         else:
             yield from (tensor for part in self.source for tensor in part.tensors())
+            yield from self.factors.tensors() if self.factors else ()
 
     @property
     def type(self) -> TensorType | None:
@@ -160,7 +166,7 @@ class View:
     @property
     def is_packed(self) -> bool:
         """Whether it can be had without dequantizing: only plain numbers can be taken out of their rows."""
-        if self.functions or self.lora or self.type is None or self.is_grouped_four_bit:
+        if self.functions or self.lora or self.factors or self.type is None or self.is_grouped_four_bit:
             return False
         if isinstance(self.source, tuple) and not all(part.is_packed for part in self.source):
             return False
@@ -195,7 +201,8 @@ class View:
         if isinstance(source, tuple):
             lora = self.lora and replace(self.lora, lora_a=self.lora.lora_a.take_columns(columns))
             narrow = tuple(each.take_columns(columns) for each in source)
-            return replace(self, source=narrow, columns=range(len(columns)), lora=lora)
+            factors = self.factors and self.factors.take_columns(columns)
+            return replace(self, source=narrow, columns=range(len(columns)), lora=lora, factors=factors)
         if not isinstance(columns, range) or not source.type.runnable or source.scales:
             return self
         if columns[-1] - columns[0] + 1 + source.type.block_values > source.shape[1]:
@@ -216,6 +223,8 @@ class View:
             rows = self._joined_rows(self.source, View.values)
             if self.lora:
                 rows = rows.view(np.float32) + self.lora.values(self.rows)
+            if self.factors:
+                rows = rows.view(np.float32) * self.factors.take(self.rows).values()
         elif isinstance(self.rows, range):
             rows = self.source.row_values(self.rows)
         else:
@@ -243,7 +252,7 @@ class View:
 
     def can_repack(self, target: TensorType) -> bool:
         """Whether these are 4-bit safetensors whose codes and scales fit a GGUF type."""
-        if self.functions or self.lora or self.transposed:
+        if self.functions or self.lora or self.factors or self.transposed:
             return False
         if isinstance(self.source, StoredTensor):
             fits = four_bit.can_hold(target, self.source)

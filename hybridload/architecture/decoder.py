@@ -228,7 +228,7 @@ class Decoder:
         scope = self.scope(layer)
         for sublayer in sublayers:
             with self.ops.scope():
-                self.ops.add(x, sublayer.forward(scope, x), self.spec.residual_scale)
+                self.ops.add(sublayer.block.adds_to(x), sublayer.forward(scope, x), self.spec.residual_scale)
             if sublayer.post_norm:
                 sublayer.post_norm.forward(scope, x, in_place=True)
 

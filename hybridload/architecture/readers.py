@@ -85,18 +85,18 @@ def layer_types(config: Config, other: str, is_other: Callable[[int], bool]) -> 
     return kinds_of_layers(config, "layer_types", ("full_attention", other), is_other)
 
 
-def feed_forward(config: Config, width: int | None = None) -> FeedForward:
-    """Reads a dense MLP, of intermediate_size unless `width` says otherwise."""
-    activation = config.choice("hidden_act", tuple(_ACTIVATIONS), "silu")
-    return FeedForward(width or config.integer("intermediate_size"), _ACTIVATIONS[activation], config.flag("mlp_bias"))
+def feed_forward(config: Config, width: int | None = None, gating: Gating | None = None) -> FeedForward:
+    """Reads a dense MLP, of intermediate_size and with hidden_act unless `width` and `gating` say otherwise."""
+    gating = gating or _ACTIVATIONS[config.choice("hidden_act", tuple(_ACTIVATIONS), "silu")]
+    return FeedForward(width or config.integer("intermediate_size"), gating, config.flag("mlp_bias"))
 
 
-def experts(config: Config, width_field: str, *, renormalize: bool) -> Experts:
+def experts(config: Config, width_field: str, *, renormalize: bool, gating: Gating | None = None) -> Experts:
     """Reads routed experts with a plain softmax router, and no shared expert."""
     count = config.integer(config.spelling(*EXPERT_COUNT), most=limits.EXPERTS)
     top_k = config.integer("num_experts_per_tok")
     config.require(top_k <= count, f"chooses {top_k} of only {count} experts")
-    expert = replace(feed_forward(config, config.integer(width_field)), bias=False)
+    expert = replace(feed_forward(config, config.integer(width_field), gating), bias=False)
     return Experts(count, expert, Router(top_k, renormalize))
 
 

@@ -162,6 +162,7 @@ class LatentAttention(Block):
     temperature: Temperature | None = None
     indexer: LightningIndexer | None = None
     reused_selection: int = 0  # the width of an earlier layer's, if it has no indexer and sees what that one selected
+    output_gate: Literal["head", "value"] | None = None  # a sigmoid of the input, for each of these
 
     @property
     def inner(self) -> tuple[Component, ...]:
@@ -207,6 +208,9 @@ class LatentAttention(Block):
         rows.store("gguf", "attn_k_b.weight", [keys], Transform(transposed=True))
         rows.store("gguf", "attn_v_b.weight", [values])
         rows.linear("attn_output", "self_attn.o_proj", rows.hidden, self.heads * self.v_head_dim)
+        if self.output_gate:
+            gates = self.heads * (self.v_head_dim if self.output_gate == "value" else 1)
+            rows.linear("attn_gate", "self_attn.g_proj", gates, rows.hidden)
         if self.indexer:
             self.indexer.add_tensors(rows)
 
@@ -217,7 +221,8 @@ class LatentAttention(Block):
         transformers fixes theirs at 1e-6.
         """
         ops, at, rank, nope = scope.ops, scope.prefix, self.kv_lora_rank, self.qk_nope_head_dim
-        queries, compressed = scope.linear(x, "attn_q_a" if self.q_lora_rank else "attn_q", "attn_kv_a_mqa")
+        names = ["attn_q_a" if self.q_lora_rank else "attn_q", "attn_kv_a_mqa"]
+        queries, compressed, *gates = scope.linear(x, *names, *(["attn_gate"] if self.output_gate else []))
         selection = scope.carried[SELECTION] if self.reused_selection else None
         if self.q_lora_rank:
             queries = scope.norm(queries, "attn_q_a_norm")
@@ -237,4 +242,7 @@ class LatentAttention(Block):
         (state,) = self.states(scope.layer)
         mixed = ops.allocate(self.heads, rank)
         ops.emit(Attend(state, queries, keys, None, self.scale, mixed, selection=selection))
-        return scope.linear(ops.batched_linear(mixed, at + "attn_v_b"), "attn_output")[0]
+        values = ops.batched_linear(mixed, at + "attn_v_b")
+        if self.output_gate:
+            ops.gate(values, gates[0].split(self.heads), "sigmoid")
+        return scope.linear(values, "attn_output")[0]

@@ -96,6 +96,10 @@ class Block(Component):
     def forward(self, scope: LayerScope, x: Slot) -> Slot:
         """Records the operations that compute its result from x, which they leave unchanged."""
 
+    def adds_to(self, x: Slot) -> Slot:
+        """The part of the hidden state that its result is added to."""
+        return x
+
 
 class Stem(Component):
     """What an encoder has before its first layer, in place of the plain token embedding. It runs on the CPU."""

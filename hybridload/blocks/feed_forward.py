@@ -54,6 +54,7 @@ class Experts(Block):
     shared: FeedForward | None = None
     shared_gate: bool = False
     latent: int = 0  # the width of a narrower space that the routed experts work in; 0 for none
+    latent_norm: bool = False  # of their mix, before it leaves that space
 
     def names(self, layer: int) -> tuple[str, ...]:
         """The names of the routed experts' stacked matrices."""
@@ -81,6 +82,8 @@ class Experts(Block):
         if self.latent:
             rows.linear("ffn_latent_down", "mlp.fc1_latent_proj", self.latent, rows.hidden)
             rows.linear("ffn_latent_up", "mlp.fc2_latent_proj", rows.hidden, self.latent)
+        if self.latent_norm:
+            rows.norm("ffn_latent_norm", "mlp.latent_norm", self.latent)
         self._add_routed(rows)
         if self.shared:
             self.shared.add_tensors(rows, "_shexp", "mlp.shared_experts")
@@ -123,6 +126,8 @@ class Experts(Block):
         if shared and self.shared_gate:
             ops.gate(shared, products["ffn_gate_inp_shexp"], "sigmoid")
         ops.finish_experts()
+        if self.latent_norm:
+            mixed = scope.norm(mixed, "ffn_latent_norm")
         if self.latent:
             (mixed,) = scope.linear(mixed, "ffn_latent_up")
         if shared:

@@ -15,7 +15,6 @@ from hybridload.schema.rows import LayerRows
 from hybridload.schema.states import KvState, State, pool_state
 
 SELECTION = "selection"  # the name under which a selection is carried, if later layers reuse it
-_EPSILON = 1e-6  # of the keys' LayerNorm, whatever the config's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +57,7 @@ class LightningIndexer(Indexer):
     """DeepSeek's indexer. Its queries come from latent attention's compressed ones, and it pools by learned weights."""
 
     q_lora_rank: int
+    epsilon: float = 1e-6  # of the keys' LayerNorm
 
     def add_tensors(self, rows: LayerRows) -> None:
         at, width = "self_attn.indexer.", self.head_dim
@@ -76,7 +76,7 @@ class LightningIndexer(Indexer):
         (queries,) = scope.linear(compressed_queries, "indexer.attn_q_b")
         keys, weights = scope.linear(x, "indexer.attn_k", "indexer.proj")
         ops.emit(Center(keys))
-        keys = ops.rms_norm(keys, at + "indexer.k_norm", _EPSILON)
+        keys = ops.rms_norm(keys, at + "indexer.k_norm", self.epsilon)
         ops.affine(keys, shifts=scope.vector("indexer.k_norm.bias"))
         if self.ratio > 1:
             (gates,) = scope.linear(x, "indexer_compressor_gate")

@@ -115,15 +115,14 @@ class DeltaNet(Block):
 
 @dataclass(frozen=True, kw_only=True)
 class KimiDelta(Block):
-    """Kimi Delta Attention: a DeltaNet with a decay for each value of a key.
-
-    That and its output gate have a low rank.
-    """
+    """Kimi Delta Attention: a DeltaNet with a decay for each value of a key."""
 
     heads: int
     head_dim: int
     conv_kernel: int
     least_log_decay: float | None = None  # with it, a sigmoid takes the place of the softplus
+    low_rank_decay: bool = True  # it comes from two matrices, through head_dim values, and otherwise from one
+    low_rank_gate: bool = True  # likewise the output gate
 
     def states(self, layer: int) -> tuple[RecurrentState, ...]:
         """The histories of the convolutions of queries, keys and values, and then the heads' matrices."""
@@ -138,12 +137,15 @@ class KimiDelta(Block):
             inputs.append(rows.linear(f"attn_{x}", f"self_attn.{x}_proj", width, rows.hidden))
             names = f"ssm_conv1d_{x}", f"self_attn.{x}_conv1d"
             kernels.append(rows.convolution(*names, width, kernel, (1, width, 1, kernel)))
-        for x in "fg":
-            matrices[f"{x}_a"] = rows.linear(f"ssm_{x}_a", f"self_attn.{x}_a_proj", self.head_dim, rows.hidden)
-            matrices[f"{x}_b"] = rows.linear(f"ssm_{x}_b", f"self_attn.{x}_b_proj", width, self.head_dim)
+        for x, is_low_rank in (("f", self.low_rank_decay), ("g", self.low_rank_gate)):
+            low_rank = {f"{x}_a": (self.head_dim, rows.hidden), f"{x}_b": (width, self.head_dim)}
+            for name, shape in (low_rank if is_low_rank else {x: (width, rows.hidden)}).items():
+                matrices[name] = rows.linear(f"ssm_{name}", f"self_attn.{name}_proj", *shape)
         rows.linear("ssm_beta", "self_attn.b_proj", self.heads, rows.hidden)
-        forget_gate = {f"{x}_proj.weight": matrices[x] for x in ("f_a", "f_b")}
-        forget_gate["A_log"] = rows.row("ssm_a", "self_attn.A_log", self.heads, to_gguf=negative_exponential())
+        forget_gate = {f"{x}_proj.weight": part for x, part in matrices.items() if x.startswith("f")}
+        forget_gate["A_log"] = rates = rows.part("ssm_a", self.heads, may_be_padded=True)  # as Kimi-K3's is
+        rows.store("hf", "self_attn.A_log", [rates])
+        rows.store("gguf", "ssm_a", [rates], negative_exponential())
         forget_gate["dt_bias"] = rows.row("ssm_dt.bias", "self_attn.dt_bias", width)
         rows.row("ssm_norm.weight", "self_attn.o_norm.weight", self.head_dim)
         rows.linear("attn_output", "self_attn.o_proj", rows.hidden, width)
@@ -155,10 +157,12 @@ class KimiDelta(Block):
 
     def forward(self, scope: LayerScope, x: Slot) -> Slot:
         ops, heads, (*histories, matrices) = scope.ops, self.heads, self.states(scope.layer)
-        *inputs, rates, decays, gates = scope.linear(x, "attn_q", "attn_k", "attn_v", "ssm_beta", "ssm_f_a", "ssm_g_a")
+        of_decay, of_gate = "ssm_f_a" if self.low_rank_decay else "ssm_f", "ssm_g_a" if self.low_rank_gate else "ssm_g"
+        *inputs, rates, decays, gates = scope.linear(x, "attn_q", "attn_k", "attn_v", "ssm_beta", of_decay, of_gate)
         for name, history, each in zip("qkv", histories, inputs):
             ops.convolve(history, each, f"{scope.prefix}ssm_conv1d_{name}")
-        decays, gates = scope.linear(decays, "ssm_f_b")[0].split(heads), scope.linear(gates, "ssm_g_b")[0]
+        decays = (scope.linear(decays, "ssm_f_b")[0] if self.low_rank_decay else decays).split(heads)
+        gates = scope.linear(gates, "ssm_g_b")[0] if self.low_rank_gate else gates
         queries, keys, values = (each.split(heads) for each in inputs)
         queries, keys = _unit_lengths(scope, queries, keys)
         if self.least_log_decay is None:

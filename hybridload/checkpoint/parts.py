@@ -1,5 +1,6 @@
 """Matches stored tensors to a model's parts, and gives each part as a view that hides the format that it came from."""
 
+import functools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -79,9 +80,12 @@ def _squeezed(shape: Shape) -> Shape:
 
 
 def _in_shape(tensor: StoredTensor, entry: Entry, flattened: bool) -> StoredTensor:
-    """Gives a tensor its entry's shape, if it differs only by axes of 1, or if its file kept no shape."""
+    """Gives a tensor its entry's shape, if it differs only by axes of 1 or by padding, or if its file kept no shape."""
     if flattened and tensor.type.name == "U8":  # the merge script writes no type for F32
         tensor = replace(tensor, type=TYPES["F32"], shape=(tensor.shape[0] // 4,))
+    is_plain_vector = len(tensor.shape) == 1 and tensor.type.block_values == 1
+    if entry.parts[0].may_be_padded and is_plain_vector and tensor.shape[0] > entry.parts[0].rows:
+        tensor = replace(tensor, shape=(entry.parts[0].rows,))
     same = tensor.shape[0] == math.prod(entry.shape) if flattened else _squeezed(tensor.shape) == _squeezed(entry.shape)
     whole_blocks = entry.shape[-1] % tensor.type.block_values == 0
     return tensor.reshaped(*entry.shape) if same and whole_blocks and not tensor.scales else tensor
@@ -233,6 +237,8 @@ class Parts:
     def as_entry(self, entry: Entry, item: int) -> View:
         """One item in an entry's layout, whichever entries really hold its parts."""
         views = [self.view(part.name, item) for part in entry.parts]
+        if entry.transform.multiplied:
+            return functools.reduce(View.times, views)
         if entry.transform.side_by_side:
             return entry.transform.apply(View.join([each.transpose() for each in views]).transpose())
         return entry.transform.apply(View.join(views))

@@ -25,7 +25,7 @@ _UNWRAPPED = ("model.layers.", "blk.")  # nearly all names begin so, and are spa
 _WITHOUT_MODEL = ("layers.", "embed_tokens.", "norm.")
 _OTHER_MODALITIES = re.compile(
     r"(model\.)?(vision_tower|vision_model|vision_embedder|visual|multi_modal_projector|mm_projector"
-    r"|connector|audio_tower|embed_vision|embed_audio)\."
+    r"|connector|linear_proj|audio_tower|embed_vision|embed_audio)\."
     r"|vision\.|aligner\.|image_"  # DeepSeek-V4's
 )
 _KINDS = {"adapter": "an adapter", "mmproj": "a vision projector", "imatrix": "an importance matrix"}

@@ -221,6 +221,8 @@ def _tensor_differences(first: Parts, second: Parts, names: list[str], rows: int
     """`rows` leaves out the padding of the vocabulary, which one of them may have cut."""
 
     def views(parts: Parts, name: str) -> Sequence[View]:
+        if (entry := parts.table.usual("gguf", name)).transform.multiplied:  # only the product counts
+            return [parts.as_entry(entry, 0)]
         padded = name in (EMBEDDING, HEAD) and not parts.spec.eagle
         return [parts.view(name).take(range(rows))] if padded else parts.views(name)
 

@@ -15,6 +15,7 @@ from hybridload.blocks.base import Block
 from hybridload.blocks.feed_forward import Experts
 from hybridload.families.llama import DEFAULTS
 from hybridload.formats import limits
+from hybridload.program.settings import Gating
 from hybridload.schema.config import Config
 from hybridload.schema.rope import read_rope, rope_parameters, yarn_magnitude
 
@@ -37,21 +38,26 @@ _KEYS = {
 
 # What older GGUFs leave out, by a release's layers and experts. DeepSeek-V2-Lite and Moonlight share a shape.
 _RELEASES: dict[tuple[int, int], tuple[str, Fields, Fields]] = {
+    (24, 128): ("Ling-3.0-tiny", {"n_group": 8, "topk_group": 4}, {}),
     (27, 64): ("DeepSeek-V2-Lite", {}, {}),
     (27, 256): ("Kimi-Linear", {}, {}),
     (36, 128): ("Mistral Small 4", {}, {}),
+    (42, 512): ("Ling-3.0-flash", {"n_group": 8, "topk_group": 4}, {}),
     (47, 64): ("GLM-4.7-Flash", {}, {}),
     (60, 160): ("DeepSeek-V2", {"n_group": 8, "topk_group": 3}, {}),
     (61, 256): ("DeepSeek-V3", {"n_group": 8, "topk_group": 4}, {}),
     (61, 384): ("Kimi-K2", {}, {"beta_fast": 1.0}),
     (78, 256): ("GLM-5", {}, {}),
+    (93, 896): ("Kimi-K3", {}, {}),
 }
 _GLM_VOCABULARY = 154_880
 
 
-def grouped_experts(config: Config, scoring: str = "sigmoid", method: str = "noaux_tc") -> Experts:
+def grouped_experts(
+    config: Config, scoring: str = "sigmoid", method: str = "noaux_tc", *, gating: Gating | None = None
+) -> Experts:
     """Reads DeepSeek's experts, routed by groups. `scoring` and `method` stand where the config names none."""
-    experts = readers.experts(config, "moe_intermediate_size", renormalize=config.flag("norm_topk_prob"))
+    experts = readers.experts(config, "moe_intermediate_size", renormalize=config.flag("norm_topk_prob"), gating=gating)
     method = config.choice("topk_method", ("greedy", "group_limited_greedy", "noaux_tc"), method)
     groups, kept = (1, 1) if method == "greedy" else (config.integer("n_group", 1), config.integer("topk_group", 1))
     config.require(
@@ -68,16 +74,16 @@ def grouped_experts(config: Config, scoring: str = "sigmoid", method: str = "noa
         choice_bias=method == "noaux_tc",
     )
     shared = config.integer("n_shared_experts", 0, least=0, most=64) * experts.expert.width
-    return replace(experts, router=router, shared=readers.feed_forward(config, shared) if shared else None)
+    return replace(experts, router=router, shared=readers.feed_forward(config, shared, gating) if shared else None)
 
 
-def feed_forwards(config: Config, experts: Experts) -> list[Block]:
+def feed_forwards(config: Config, experts: Experts, gating: Gating | None = None) -> list[Block]:
     """Lists each layer's feed-forward block: the experts, or a dense MLP."""
     dense, step = config.integer("first_k_dense_replace", least=0), config.integer("moe_layer_freq", 1)
     kinds = readers.kinds_of_layers(
         config, "mlp_layer_types", ("sparse", "dense"), lambda index: index < dense or index % step > 0
     )
-    return [experts if kind == "sparse" else readers.feed_forward(config) for kind in kinds]
+    return [experts if kind == "sparse" else readers.feed_forward(config, gating=gating) for kind in kinds]
 
 
 def sparse_after_dense(config: Config, mixer: Block, experts: Experts) -> Spec:

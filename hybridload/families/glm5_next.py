@@ -24,7 +24,7 @@ from hybridload.families.deepseek import (
 )
 from hybridload.families.deepseek_v32 import INDEXER_KEYS, lightning_indexer
 from hybridload.families.glm_moe_dsa import indexer_types
-from hybridload.families.kimi_linear import kimi_delta
+from hybridload.families.kimi_linear import kimi_delta, least_log_decay
 from hybridload.schema.config import Config
 from hybridload.schema.rows import Naming
 from hybridload.schema.table import Table
@@ -63,9 +63,7 @@ def _linear(config: Config) -> KimiDelta:
     bound = nested.values.get("gate_lower_bound", flat_bound)
     if bound is None and config.has("linear_attn_config") and nested.flag("safe_gate", True):
         bound = -5.0
-    valid = type(bound) in (int, float) and -1e30 < bound < 0
-    config.require(valid or bound is None, f"bounds its decay at {bound!r:.40}, which should be a negative number")
-    return replace(kimi_delta(config), least_log_decay=float(bound) if valid else None)
+    return replace(kimi_delta(config), least_log_decay=least_log_decay(config, bound))
 
 
 def _mixers(config: Config) -> list[Block]:

@@ -20,20 +20,20 @@ from hybridload.schema.config import Config
 from hybridload.schema.rows import Naming
 from hybridload.schema.table import Table
 
-_BLOCK = "linear_attn_config"
+BLOCK = "linear_attn_config"
 # The names in that block, and those that transformers also takes outside it.
 _SIZES = {
     "num_heads": "linear_num_heads",
     "head_dim": "linear_head_dim",
     "short_conv_kernel_size": "linear_conv_kernel_dim",
 }
-_OF_KIMI_K3 = ("mla_use_output_gate", "attn_res_block_size", "routed_expert_hidden_size", "dsa_config")
+_OF_KIMI_K3 = ("mla_use_output_gate", "routed_expert_hidden_size", "dsa_config")
 _BY_HEAD = (1, 1, -1, 1)
 
 
 def kimi_delta(config: Config) -> KimiDelta:
     """Reads Kimi Delta Attention, from linear_attn_config or from the flat fields."""
-    block = config.section(config.block(_BLOCK))
+    block = config.section(config.block(BLOCK))
     heads, head_dim, kernel = (
         block.integer(name, most=1024) if block.has(name) else config.integer(outside, most=1024)
         for name, outside in _SIZES.items()
@@ -41,9 +41,22 @@ def kimi_delta(config: Config) -> KimiDelta:
     return KimiDelta(heads=heads, head_dim=head_dim, conv_kernel=kernel)
 
 
-def _layer_types(config: Config) -> list[str]:
-    """Reads each layer's kind of attention. The lists in linear_attn_config count from 1."""
-    block = config.section(config.block(_BLOCK))
+def least_log_decay(config: Config, bound: object) -> float | None:
+    """Checks a config's lower bound on the logarithm of the decay, if it has one."""
+    valid = isinstance(bound, int | float) and -1e30 < bound < 0
+    config.require(valid or bound is None, f"bounds its decay at {bound!r:.40}, which should be a negative number")
+    return float(bound) if valid and isinstance(bound, int | float) else None
+
+
+def kinds_of_attention(config: Config, *further: str) -> list[str]:
+    """Reads each layer's kind of attention. The lists in linear_attn_config count from 1.
+
+    Beside those and the sizes, that block may only have the `further` fields.
+    """
+    block = config.section(config.block(BLOCK))
+    for name, value in block.values.items():
+        if value and name not in (*_SIZES, "kda_layers", "full_attn_layers", *further):
+            config.complain(f"sets {name!r:.60} in {BLOCK}, which is not supported", config.WITHOUT_SUPPORT)
     if config.has("layer_types") or not (block.has("kda_layers") and block.has("full_attn_layers")):
         return readers.layer_types(config, "linear_attention", lambda index: index == 0 or index % 4 > 0)
     linear, full, count = (
@@ -63,11 +76,9 @@ def _describe(config: Config) -> Spec:
     config.only("mla_use_nope", True)
     config.only("moe_router_activation_func", "sigmoid")
     config.refuse(*_OF_KIMI_K3)
-    for name, value in config.block(_BLOCK).items():
-        if value and name not in (*_SIZES, "kda_layers", "full_attn_layers"):
-            config.complain(f"sets {name!r:.60} in {_BLOCK}, which is not supported", config.WITHOUT_SUPPORT)
+    kinds = kinds_of_attention(config)
     mixers = {"linear_attention": kimi_delta(config), "full_attention": latent_attention_without_rope(config)}
-    kinds, second = _layer_types(config), feed_forwards(config, grouped_experts(config))
+    second = feed_forwards(config, grouped_experts(config))
     return readers.model(config, lambda index: Layer.of(mixers[kinds[index]], second[index]))
 
 
@@ -78,8 +89,8 @@ def _table(spec: Spec, naming: Naming) -> Table:
     return table
 
 
-def _from_gguf(fields: GgufFields) -> Fields:
-    fields.only("expert_weights_norm", True)  # which llama.cpp does without the key
+def hybrid_from_gguf(fields: GgufFields) -> Fields:
+    """Turns the keys of both kinds of attention, and of the experts, into config fields."""
     numbered = list(enumerate(fields.by_layer("attention.head_count_kv"), 1))
     block = {
         "num_heads": fields.integer("attention.head_count"),
@@ -88,7 +99,12 @@ def _from_gguf(fields: GgufFields) -> Fields:
         "kda_layers": [number for number, kv_heads in numbered if not kv_heads],
         "full_attn_layers": [number for number, kv_heads in numbered if kv_heads],
     }
-    return latent_from_gguf(fields) | {_BLOCK: block, "norm_topk_prob": True, "rope_parameters": None}
+    return latent_from_gguf(fields) | {BLOCK: block, "rope_parameters": None}
+
+
+def _from_gguf(fields: GgufFields) -> Fields:
+    fields.only("expert_weights_norm", True)  # which llama.cpp does without the key
+    return hybrid_from_gguf(fields) | {"norm_topk_prob": True}
 
 
 def _to_gguf(config: Config, spec: Spec) -> Fields:

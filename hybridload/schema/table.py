@@ -38,6 +38,7 @@ class Transform:
     transposed: bool = False
     values: tuple[Function, Function] | None = None  # there and back
     side_by_side: bool = False  # the parts are joined along their columns, and not their rows
+    multiplied: bool = False  # only the parts' product is stored, which reads as the first part, and ones
 
     @cached_property
     def _inverses(self) -> list[Index | None]:
@@ -75,6 +76,7 @@ class Part:
     used_transposed: bool = False  # the forward pass multiplies by its transpose
     is_looked_up: bool = False  # a token reads a few of its rows, on the CPU, so it stays mapped and takes no budget
     holds_indices: bool = False  # whole numbers, which no conversion may round
+    may_be_padded: bool = False  # a vector that a file may have with more values, which mean nothing
 
     @property
     def is_expert(self) -> bool:
@@ -113,6 +115,8 @@ class Entry:
         whole = self.transform.undo(stored)
         if len(self.parts) == 1:  # perhaps not `part` itself, but the one that it is tied to
             return whole
+        if self.transform.multiplied:
+            return whole if part == self.parts[0] else whole.apply(np.ones_like)
         if self.transform.side_by_side:
             start = self.parts.index(part) * part.columns
             return whole.take_columns(range(start, start + part.columns))
@@ -162,7 +166,7 @@ class Table:
     ) -> None:
         """Adds an entry. The last `usual` one for a part is the form that is listed and written."""
         rows, first = sum(part.rows for part in parts) if transform.rows is None else len(transform.rows), parts[0]
-        item: Shape = (rows,)
+        item: Shape = (first.rows if transform.multiplied else rows,)
         if transform.side_by_side:
             item = (first.rows, len(parts) * first.columns)
         elif first.columns:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support.converting import convert, saved_tensors
+from support.kimi_k3 import with_queries_folded
 from support.peer import assert_llama_cpp_agrees
 from support.tiny import FAMILIES, TOKEN_IDS, auto_class
 
@@ -20,7 +21,7 @@ def test_llama_cpp_gives_the_logits_of_transformers(tiny, family, tmp_path):
 def test_the_way_back_restores_the_tensors_and_loads_in_transformers(tiny, family, tmp_path):
     model = tiny(family)
     folder = convert(model.gguf, tmp_path / "back")
-    original, restored = saved_tensors(model.folder), saved_tensors(folder)
+    original, restored = with_queries_folded(saved_tensors(model.folder)), saved_tensors(folder)
     assert restored.keys() == original.keys()
     for name, tensor in original.items():
         if family in ADDS_ONE_TO_NORMS and "norm" in name:

@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 from support.feeding import logits_of
 from support.hyper_connected import pack_experts
+from support.kimi_k3 import with_queries_folded
 from support.peer import llama_cpp_logits
 from support.products import (
     assert_same_sums,
@@ -31,7 +32,11 @@ pytestmark = pytest.mark.slow
 def widened(family):
     """Settings under which the rows are multiples of 256, as K-quants need."""
     widths = ("hidden_size", "intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
-    settings = {name: 256 for name in (*widths, "kv_lora_rank", "q_lora_rank") if FAMILIES[family].get(name)}
+    settings = {
+        name: 256
+        for name in (*widths, "kv_lora_rank", "q_lora_rank", "routed_expert_hidden_size")
+        if FAMILIES[family].get(name)
+    }
     settings |= {"hidden_size": 256, "intermediate_size": 256, "embedding_gain": 16}
     if "head_dim" in FAMILIES[family]:
         settings |= {"head_dim": 32} | ({"query_pre_attn_scalar": 32} if family == "gemma3" else {})
@@ -123,7 +128,7 @@ def test_a_name_gives_the_layout_of_that_format_whichever_file_holds_it(tiny, co
             np.testing.assert_allclose(
                 values[:TOKENS], np.atleast_1d(expected.squeeze())[:TOKENS], rtol=1e-6, err_msg=name
             )
-        for name, expected in load_file(folder / "model.safetensors").items():
+        for name, expected in with_queries_folded(load_file(folder / "model.safetensors")).items():
             values = from_gguf[name.replace("language_model.", "")].numpy()
             np.testing.assert_allclose(values[:TOKENS], expected.float()[:TOKENS], rtol=1e-6, atol=2e-7, err_msg=name)
 

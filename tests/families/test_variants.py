@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from support import kimi_k3
 from support.converting import convert, gguf_types
 from support.drafting import GREEDY, blurred, fix_draft_length
 from support.exercising import refusal
@@ -60,7 +61,7 @@ def test_a_variant_that_no_gguf_can_describe_runs_from_safetensors(tiny, tmp_pat
         convert(model.folder, tmp_path / "model.gguf")
 
 
-@pytest.mark.parametrize("family", ["gemma4", "nemotron_h_moe", "kimi_linear"])
+@pytest.mark.parametrize("family", ["gemma4", "nemotron_h_moe", "kimi_linear", "kimi_k3"])
 def test_a_long_text_agrees_with_transformers_also_after_going_far_back(tiny, family):
     reference, ids = tiny(family, max_position_embeddings=1024), LONG_IDS[:700]
     with hybridload.load(reference.folder, threads=2) as model:
@@ -71,7 +72,7 @@ def test_a_long_text_agrees_with_transformers_also_after_going_far_back(tiny, fa
     assert_close(logits, reference.logits(ids))
 
 
-@pytest.mark.parametrize("family", ["gemma4", "nemotron_h_moe", "kimi_linear"])
+@pytest.mark.parametrize("family", ["gemma4", "nemotron_h_moe", "kimi_linear", "kimi_k31"])
 def test_rejected_drafts_leave_no_trace_in_a_window_or_a_state(tiny, family, monkeypatch, tmp_path):
     fix_draft_length(monkeypatch, 4)
     target = tiny(family, tie_word_embeddings=False)
@@ -140,6 +141,11 @@ def test_small_and_sensitive_tensors_keep_their_bits(tiny, tmp_path, family, exp
         ("nemotron_h_moe", {"mlp_hidden_act": "silu"}, "sets mlp_hidden_act = 'silu'"),
         ("kimi_linear", {"mla_use_nope": False}, "sets mla_use_nope = False"),
         ("kimi_linear", {"linear_attn_config": {"gate_lower_bound": -5}}, "sets 'gate_lower_bound'"),
+        ("kimi_k3", {"hidden_act": "silu"}, "sets hidden_act = 'silu'"),
+        ("kimi_k31", {"dsa_config": kimi_k3.INDEXER | {"index_topk_freq": 2}}, "sets index_topk_freq = 2"),
+        ("kimi_k31", {"dsa_config": kimi_k3.INDEXER | {"index_rope_dim": 8}}, "sets index_rope_dim = 8"),
+        ("kimi_k31", {"dsa_config": kimi_k3.INDEXER | {"dsa_layers": []}}, "sets dsa_layers = []"),
+        ("kimi_k31", {"dsa_config": kimi_k3.INDEXER | {"new_idea": 2}}, "sets new_idea = 2"),
         ("kimi_linear", {"num_experts_per_tok": 3, "num_experts_per_token": 2}, "contradicts itself"),
     ],
 )
@@ -160,7 +166,7 @@ def test_a_key_that_we_cannot_obey_is_refused_by_name(tiny, tmp_path, family, ke
     assert f"sets {key} = {value}" in str(refusal(changed(tiny(family), tmp_path, {key: value})))
 
 
-@pytest.mark.parametrize("family", ["gemma4", "glm_moe_dsa", "nemotron_h_moe", "kimi_linear"])
+@pytest.mark.parametrize("family", ["gemma4", "glm_moe_dsa", "nemotron_h_moe", "kimi_linear", "kimi_k31"])
 def test_no_bad_value_of_a_field_or_key_escapes_as_an_exception(tiny, family):
     values, header = json.loads((tiny(family).folder / "config.json").read_text()), read_header(tiny(family).gguf)
     architecture = header.metadata["general.architecture"]

@@ -26,6 +26,8 @@ def with_large_experts(tiny, family):
     """So that a prompt borrows only a few of their slots, and a part of them is enough for two layers."""
     if family == "nemotron_h_moe":  # every other layer has experts, of two narrow matrices
         return tiny(family, num_hidden_layers=8, moe_intermediate_size=768)
+    if family == "kimi_k3":  # the space that its experts work in is narrow too
+        return tiny(family, num_hidden_layers=5, moe_intermediate_size=256, routed_expert_hidden_size=128)
     width = "moe_intermediate_size" if "moe_intermediate_size" in FAMILIES[family] else "intermediate_size"
     return tiny(family, num_hidden_layers=4 + FAMILIES[family].get("first_k_dense_replace", 0), **{width: 256})
 

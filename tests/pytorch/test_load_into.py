@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import ROOT
+from support.kimi_k3 import with_queries_folded
 from support.tiny import FAMILIES, TOKEN_IDS, auto_class, edit_json
 from torch import nn
 
@@ -43,7 +44,8 @@ def assert_holds(module, expected, **tolerances):
 def test_every_family_fills_its_transformers_model_on_the_meta_device(tiny, family, source):
     model = tiny(family)
     filled = hybridload.load_into(skeleton(model), getattr(model, source))
-    assert_holds(filled, model.reference.state_dict(), atol=1e-6)  # GGUF stores some vectors plus 1, or exponentiated
+    expected = (with_queries_folded if source == "gguf" else dict)(model.reference.state_dict())
+    assert_holds(filled, expected, atol=1e-6)  # GGUF stores some vectors plus 1, or exponentiated
     with torch.no_grad():
         np.testing.assert_allclose(filled(torch.tensor([TOKEN_IDS])).logits[0], model.logits(), atol=1e-4)
 

@@ -16,7 +16,9 @@ from hybridload.formats.stored import StoredTensor
 from hybridload.integrations.torch_modules import PackedWeight
 
 IDS = torch.tensor([TOKEN_IDS])
-IN_TRANSFORMERS = [family for family in FAMILIES if family not in ("minicpm", *hyper_connected.SETTINGS)]
+IN_TRANSFORMERS = [
+    family for family in FAMILIES if family not in ("minicpm", "kimi_k3", "kimi_k31", *hyper_connected.SETTINGS)
+]
 # Nothing in these files tells the families apart.
 CLASS_OF_GGUF = {("mistral", "gguf"): "LlamaForCausalLM", ("glm4_moe_lite", "gguf"): "DeepseekV3ForCausalLM"}
 ONE = {"parallel": 1, "conversations": 1}  # as transformers keeps the cache

@@ -16,7 +16,7 @@ import transformers
 from safetensors.torch import load, save_file
 
 import hybridload
-from support import hyper_connected
+from support import hyper_connected, kimi_k3
 from support.routing import ReferenceLogits
 
 transformers.logging.set_verbosity_error()
@@ -164,6 +164,7 @@ DISTINCT_FAMILIES = {
         "num_experts": 8,
         "embedding_gain": 8,
     },
+    "kimi_k3": kimi_k3.SETTINGS,
 }
 # A family that brings no new block goes here, where it meets only the tests of names, fields, keys and layouts.
 FAMILIES = DISTINCT_FAMILIES | {
@@ -178,6 +179,7 @@ FAMILIES = DISTINCT_FAMILIES | {
         "topk_group": 2,
         "rope_parameters": _MISTRAL_YARN,
     },
+    "kimi_k31": {**kimi_k3.SETTINGS, "dsa_config": kimi_k3.INDEXER | {"dsa_layers": [2]}},
     "nemotron_h": {**_MAMBA, "num_hidden_layers": 3},
     **hyper_connected.SETTINGS,  # test_hyper_connections.py has the other tests of their blocks
 }
@@ -193,11 +195,15 @@ _MODEL_TYPES = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
     "minicpm": "granite",
+    "kimi_k3": "kimi_linear",
+    "kimi_k31": "kimi_linear",
     "qwen3_vl": "qwen3",
     "qwen3_vl_moe": "qwen3_moe",
 }
 # llama.cpp's converter knows these only by their multimodal wrappers.
 _RESPELT = {
+    "kimi_k3": {"architectures": ["KimiK3ForConditionalGeneration"]},
+    "kimi_k31": {"architectures": ["KimiK31ForConditionalGeneration"]},
     "mistral4": {"architectures": ["Mistral3ForConditionalGeneration"]},
     "qwen3_vl": {"model_type": "qwen3_vl_text", "architectures": ["Qwen3VLForConditionalGeneration"]},
     "qwen3_vl_moe": {"model_type": "qwen3_vl_moe_text", "architectures": ["Qwen3VLMoeForConditionalGeneration"]},
@@ -286,6 +292,8 @@ def auto_class(config):
     """transformers lists Mistral4ForCausalLM only among the models for pretraining."""
     if config.model_type == "glm5_next_text":
         return hyper_connected.Glm5NextForCausalLM
+    if hasattr(config, "attn_res_block_size"):
+        return kimi_k3.KimiK3ForCausalLM
     return (
         transformers.AutoModelForPreTraining if config.model_type == "mistral4" else transformers.AutoModelForCausalLM
     )
@@ -300,6 +308,8 @@ def randomize(model, seed=0, embedding_gain=1):
         noise = torch.randn(tensor.shape, generator=generator)
         if "norm" in name or name.endswith(("router.scale", "per_expert_scale", "layer_scalar")):
             values = tensor + 0.2 * noise  # around 1, or around 0 where the family adds the 1 itself
+        elif name.endswith("A_log") and hasattr(model.config, "attn_res_block_size"):
+            values = 0.5 * noise  # the slope of a sigmoid, whose bound sets the memory
         elif name.endswith("A_log"):
             values = 0.5 * noise - 3  # linear attention remembers for tens of tokens
         elif tensor.ndim == 1 or name.endswith("bias"):
@@ -357,7 +367,8 @@ def _respell_as_minicpm(path, config):
 def _respell_dense_layers(path):
     """As Kimi-Linear's release has them. transformers saves them under the experts' prefix."""
     tensors = {
-        re.sub(r"block_sparse_moe(?=\.\w+_proj)", "mlp", name): each for name, each in load(path.read_bytes()).items()
+        re.sub(r"block_sparse_moe(?=\.(gate|up|down)_proj)", "mlp", name): each
+        for name, each in load(path.read_bytes()).items()
     }
     save_file(tensors, path)
 
@@ -366,8 +377,9 @@ def _kinds_of_layers(family, count):
     """For the families whose configs must list them."""
     if family.startswith("nemotron_h"):
         return {"hybrid_override_pattern": (("ME*E" if family in MOE_FAMILIES else "M-*") * count)[:count]}
-    if family == "kimi_linear":
+    if family.startswith("kimi"):
         numbers, sizes = range(1, count + 1), {"num_heads": 8, "head_dim": 16, "short_conv_kernel_size": 4}
+        sizes |= kimi_k3.LINEAR if family != "kimi_linear" else {}
         return {"linear_attn_config": {**sizes, "kda_layers": [*numbers[::2]], "full_attn_layers": [*numbers[1::2]]}}
     return {}
 
@@ -388,9 +400,9 @@ def build(family, root, seed=0, **changes):
     model.save(model.folder)
     if family == "minicpm":
         _respell_as_minicpm(model.folder / "config.json", config)
-    elif family == "kimi_linear":
+    elif family.startswith("kimi"):
         _respell_dense_layers(model.folder / "model.safetensors")
-    elif family in _RESPELT:
+    if family in _RESPELT:
         edit_json(model.folder / "config.json", **_RESPELT[family])
     hyper_connected.respell(family, model.folder, settings)
     return model
