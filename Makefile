@@ -9,7 +9,7 @@ EXTRAS := torch,serve,images,llama-cpp,dev
 LLAMA_CPP := $(shell grep '^llama_cpp_python==' constraints.txt)
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: chat test test-slow test-install test-lm-eval test-granite test-embeddings test-smolvlm test-server lint format sanitize fuzz test-neon test-old-cpu test-numa kernels clean
+.PHONY: chat test test-slow test-install test-lm-eval test-granite test-embeddings test-smolvlm test-server test-cluster lint format sanitize fuzz test-neon test-old-cpu test-numa kernels clean
 
 chat: kernels
 	@$(BIN)/hybridload chat $(or $(MODEL),--quant Q8_0)
@@ -52,6 +52,15 @@ test-smolvlm: $(VENV)/dev kernels
 # Apart from `test`, since it downloads four small models, and loads and unloads them for minutes. It needs Linux.
 test-server: $(VENV)/dev kernels
 	$(BIN)/python -m pytest tests/real_server.py $(ARGS)
+
+# Apart from `test`, with Ray in a folder of its own. Ray reaches for outside addresses, so it runs in namespaces that have
+# no route out. That needs Linux, with util-linux and iproute2.
+$(VENV)/ray: $(VENV)/dev
+	$(INSTALL) --upgrade --target $@ ray
+
+test-cluster: $(VENV)/ray kernels
+	PYTHONPATH=$(abspath $<) unshare --map-root-user --net --uts --pid --fork --kill-child --mount-proc \
+		$(BIN)/python -m pytest tests/real_cluster.py $(ARGS)
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .

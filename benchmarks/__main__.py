@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks import (
     accuracy,
     agent,
+    cluster,
     commands,
     embeddings,
     experts,
@@ -153,6 +154,13 @@ def build_parser() -> argparse.ArgumentParser:
     add("model", type=existing)
     add("--available", default="1.5G", help="the memory to leave")
     add("--new-tokens", type=int, default=32)
+
+    add = subcommand(cluster.cluster, rounds=5)
+    add("model", type=existing)
+    add("--prompts", type=int, nargs="*", default=[], help="the lengths to prefill")
+    add("--new-tokens", type=int, default=32)
+    add("--batch", type=int, nargs="+", default=[], help="also decode so many requests together")
+    add("--threads", type=int, help="of each node, and of the one machine")
 
     add = subcommand(accuracy.accuracy)
     add("original", type=existing, help="the model's Hugging Face folder")

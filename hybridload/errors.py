@@ -96,6 +96,10 @@ class DeviceLostError(UnavailableError):
     """The GPU `device` has failed for the rest of the process, which closes the model."""
 
 
+class MachineLostError(UnavailableError):
+    """The cluster's `machine` is gone, with its KV cache. The model works again once it is back."""
+
+
 class PassInterruptedError(UnavailableError):
     """A GPU stopped waiting for the CPU, and has spoilt the pass's recurrent states. The scheduler runs it again."""
 

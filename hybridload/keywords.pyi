@@ -28,6 +28,7 @@ class ConvertArguments(SourceArguments, total=False):
 class LoadArguments(SourceArguments, total=False):
     device: str | None
     backend: str | None
+    cluster: str | None
     threads: int | None
     context: int | None
     parallel: int | None

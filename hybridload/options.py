@@ -120,6 +120,15 @@ class Device(ValueKind):
         return str(value)
 
 
+class ClusterAddress(ValueKind):
+    """Where a Ray cluster's head listens. Ray would take other words as a wish for a new cluster, or for its client."""
+
+    def checked(self, name: str, value: Any) -> Any:
+        is_sound = isinstance(value, str) and re.fullmatch(r"auto|([\w.-]+|\[[\w:.%]+\]):\d{1,5}", value)
+        _require(is_sound, name, value, "'auto' or the address of Ray's head, as in '192.168.1.10:6379'")
+        return value
+
+
 class PathOrText(ValueKind):
     """A string or a path object."""
 
@@ -272,6 +281,9 @@ class LoadOptions(SourceOptions):
     backend: str = option(
         "auto", OneOf("auto", "native", "llama.cpp"), "native is the CPU alone. llama.cpp runs families that we lack."
     )
+    cluster: str | None = option(
+        None, ClusterAddress("ADDRESS"), "Split the layers among the machines of a Ray cluster: auto, or HOST:PORT."
+    )
     threads: int | None = option(None, *_THREADS)
     context: int | None = option(None, Tokens(1, 2**31), "Such as 8192 or 8k. By default 32k, or more if it fits.")
     parallel: int | None = option(None, Whole(1, 256), "The most requests that run at once. By default 8, if they fit.")
@@ -318,6 +330,9 @@ class LoadOptions(SourceOptions):
         if self.draft_vocab is not None and self.draft in ("auto", "none", "ngram"):
             message = "`draft_vocab` narrows a draft's head, so `draft` must be 'mtp', an Eagle3 head or a model."
             raise OptionError(message, option="draft_vocab")
+        if self.cluster and self.has_disk_cache:
+            message = "On a cluster, each machine keeps its own KV cache, so none goes to disk. Leave out `cache_dir`."
+            raise OptionError(message, option="cache_dir")
         if self.device.startswith("cuda"):
             self.check_vram_for(len(self.gpu_numbers) or 1, f"device={self.device!r} names")
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, SMOL
 from support.gpus import device, emulated_cards, emulator, gpu  # noqa: F401
+from support.machines import machines  # noqa: F401
 
 from hybridload import _native, system
 from hybridload.backends.resources import RESOURCES

@@ -43,6 +43,13 @@ def record_decoder(spec: Spec, table: Table, aux_layers: Sequence[int] = ()) -> 
     return record_stages(spec, table, [range(len(spec.layers))], aux_layers)[0]
 
 
+def record_share(spec: Spec, table: Table, layers: range, aux_layers: Sequence[int] = ()) -> Program:
+    """Records all that one machine does as one program. That with the last layer also looks up the embedding."""
+    if layers.stop == len(spec.layers):
+        return record_stages(spec, table, [layers], aux_layers)[0]
+    return record_stages(spec, table, [range(0), layers, range(0)], aux_layers)[1]
+
+
 def record_stem(spec: Spec, table: Table) -> Program | None:
     """Records an encoder's stem alone, as the CPU runs it when all layers are on a GPU."""
     if not spec.stem:

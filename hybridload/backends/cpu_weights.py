@@ -100,7 +100,7 @@ class CpuWeights:
         machine.spread(self._cache.memory())  # a slot has whole rows for the disk and the GPU, so no node owns any
         self.expert_layouts: dict[int, list[list[Layout]]] = {}  # [layer][gate, up or down][expert]
         self.experts: dict[int, _native.Experts] = {}  # by layer, in the order that reading ahead follows
-        for layer, block in parts.spec.experts.items():
+        for layer, block in parts.experts.items():
             self._add_experts(layer, block)
         self._hot = HotExperts(parts, self.experts) if self.experts else None
         weakref.finalize(self, copies.stop)  # also at exit

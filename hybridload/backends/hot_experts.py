@@ -29,7 +29,7 @@ _COUNT = np.dtype("<f4")
 
 def _identity(parts: Parts) -> bytes:
     """A digest of the experts' numbers and of one row of a router, which a model's copies and quants have in common."""
-    experts = parts.spec.experts
+    experts = parts.experts
     shape = [(layer, block.count, block.router.top_k) for layer, block in experts.items()]
     router = parts.view(f"blk.{max(experts)}.ffn_gate_inp.weight").take(range(1)).values()
     return hashlib.sha256(repr(shape).encode() + router.tobytes()).digest()
@@ -39,7 +39,7 @@ class HotExperts:
     """The file with one model's counts. Of two processes that run the same model, the last to save wins."""
 
     def __init__(self, parts: Parts, experts: Mapping[int, _native.Experts]) -> None:
-        self._blocks, self._experts, self._identity = parts.spec.experts, experts, _identity(parts)
+        self._blocks, self._experts, self._identity = parts.experts, experts, _identity(parts)
         self._path = system.cache_folder() / "experts" / self._identity[:16].hex()
         self._saved_at, self._has_news = time.monotonic(), False
 

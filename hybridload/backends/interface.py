@@ -156,7 +156,7 @@ def place_spans(spans: Sequence[Span], page_tables: PageTable) -> list[_native.S
     """Returns the spans as the kernels take them, and writes their pages into `page_tables`, [sequence, page]."""
     for span in spans:
         if len(span.pages):  # without a KV cache, a pass may have any number of sequences
-            page_tables[span.sequence] = span.pages
+            page_tables[span.sequence, : len(span.pages)] = span.pages  # another machine may limit the context
     return [_native.Span(span.sequence, span.position, len(span.token_ids), span.n_logits) for span in spans]
 
 

@@ -7,7 +7,7 @@ so each missing expert is read from disk, or sent to a GPU, once for the whole p
 
 import contextlib
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol, cast
@@ -62,6 +62,24 @@ class PassResult(NamedTuple):
     state: Bytes | None  # as `States.read_state` would have given it after the pass, if that was asked for
 
 
+class PassesInProgress(Protocol):
+    """Passes that run a step at a time, so that other work can come between two steps."""
+
+    @property
+    def progress(self) -> float:
+        """The share of the work that is done."""
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether a step could only wait for another machine."""
+
+    def step(self) -> PassResult | None:
+        """Does the next piece of the work. Passes end in their order, and at most one in a step."""
+
+    def close(self) -> None:
+        """Ends the work. Passes that have not ended leave their states spoilt."""
+
+
 class _Piece(NamedTuple):
     """One pass through one segment."""
 
@@ -76,6 +94,8 @@ class LayerwisePasses:
     Each stage has a queue of pieces, and a step takes one from each. Several GPUs therefore work side by side, if
     there are tokens for several groups of passes.
     """
+
+    is_waiting = False
 
     def __init__(self, pipeline: Pipeline, passes: Sequence[Sequence[Span]], saved: Collection[int] = ()) -> None:
         """Several passes must be of one sequence, whose state is read after those whose numbers are in `saved`."""
@@ -188,3 +208,12 @@ class LayerwisePasses:
             stage.states.read_some_states(state, segment.states, span.sequence, span.end, span.end)
         if not segment.given:
             self._pipeline.hand_over(running, index, outputs)
+
+
+def run_by_layer(
+    pipeline: Pipeline, passes: Sequence[Sequence[Span]], saved: Collection[int]
+) -> Generator[PassResult | None, None, None]:
+    """Runs `LayerwisePasses` to their end, and yields what each step gives."""
+    with contextlib.closing(LayerwisePasses(pipeline, passes, saved)) as work:
+        while work.progress < 1:
+            yield work.step()

@@ -1,9 +1,11 @@
 """The pipeline, which runs a pass through a model's stages: some layers on one device, and the next on another."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -22,12 +24,22 @@ class Network:
     parts: Parts
     programs: Sequence[Sequence[Program]]  # [pipeline][stage]; the pipelines share their weights and states
     aux_layers: Sequence[int] = ()  # whose hidden states the programs hand to a draft
+    lookup: Program | None = None  # on a cluster, the embedding lookup, after which other machines run their layers
+
+
+class StateHandle(np.ndarray[Any, np.dtype[np.uint8]]):
+    """A few bytes that stand for a saved state. The machine that has the state keeps it for as long as these exist."""
 
 
 def joined_bytes(pieces: Sequence[Bytes]) -> Bytes:
     """Returns the pieces one after another, without a copy if only one has any bytes."""
     filled = [each for each in pieces if len(each)]
-    return filled[0] if len(filled) == 1 else np.concatenate(pieces)
+    if len(filled) == 1:
+        return filled[0]
+    joined = np.concatenate(pieces)
+    if handles := [each for each in pieces if isinstance(each, StateHandle)]:
+        weakref.finalize(joined, handles.clear)
+    return joined
 
 
 class StagedStates:
@@ -89,6 +101,8 @@ class Pipeline:
     one has the first micro-batch, the stage before it has the second (pipeline parallelism).
     """
 
+    overlap = 1  # how many passes it can have under way at once, each on another machine
+
     def __init__(
         self,
         stages: Sequence[Backend],
@@ -100,6 +114,7 @@ class Pipeline:
         """Each stage but the last ends its output with the next one's input, whose width is in `handovers`.
 
         Before that come its aux hidden states. `aux_stages` has the stage that gives each, in the order wanted.
+        Without those, the pipeline's own output is all aux hidden states as they come, and then any handover.
         """
         self.stages, self.watch, self.handovers = stages, watch, handovers
         self.stage_chunk = min(stage.chunk for stage in stages)  # the most tokens that a stage takes at once
@@ -137,7 +152,7 @@ class Pipeline:
     def hand_over(self, running: Pass, stage: int, outputs: list[Output]) -> None:
         """Takes a stage's outputs, as the next stage's input or as the result of the pass."""
         if stage == len(self.handovers):
-            if len(self._aux_order):
+            if len(self._aux_order) or any(each.size for earlier in running.aux for each in earlier):
                 aux = (self._joined_aux(earlier, last.hidden) for earlier, last in zip(running.aux, outputs))
                 outputs = [last._replace(hidden=each) for last, each in zip(outputs, aux)]
             running.spans, running.aux, running.outputs = [], [], outputs
@@ -149,6 +164,8 @@ class Pipeline:
 
     def _joined_aux(self, earlier: list[Floats], last: Floats | None) -> Floats:
         joined = np.hstack(earlier if last is None else [*earlier, last])
+        if not len(self._aux_order):
+            return joined
         return joined.reshape(len(joined), len(self._aux_order), -1)[:, self._aux_order].reshape(len(joined), -1)
 
     def expert_counts(self) -> ExpertCounts:
@@ -158,6 +175,10 @@ class Pipeline:
             return in_ram
         hits, sent = sum(each.gpu_hits for each in later), sum(each.bytes_to_gpu for each in later)
         return replace(in_ram, gpu_hits=hits, bytes_to_gpu=sent)
+
+    def recover(self) -> bool:
+        """Starts again the stages of any machine that was lost. Returns whether it did, which leaves no state valid."""
+        return False
 
     def close(self) -> None:
         """Frees at once what must not wait for the last reference to go, such as VRAM."""

@@ -12,6 +12,7 @@ import numpy as np
 from hybridload.architecture.metadata import ROPE_TENSORS
 from hybridload.architecture.spec import Spec
 from hybridload.architecture.tensors import EMBEDDING, HEAD
+from hybridload.blocks.feed_forward import Experts
 from hybridload.checkpoint.source import Source
 from hybridload.formats.file_watch import files_of
 from hybridload.formats.stored import MappedFile, StoredTensor
@@ -172,6 +173,7 @@ class Parts:
     tensor_map: TensorMap
     replaced: dict[tuple[str, int], View] = field(default_factory=dict)  # by copies made while loading
     loras: Loras = field(default_factory=dict)  # `view` leaves them out, unless they are `merged`
+    share: range | None = None  # on a cluster, the layers that this machine runs
     _views: dict[str, tuple[View, ...]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __contains__(self, name: str) -> bool:
@@ -179,7 +181,33 @@ class Parts:
 
     def __iter__(self) -> Iterator[Part]:
         held = (name for name, stored_items in self.tensor_map.items() if stored_items[0] or (name, 0) in self.replaced)
-        return (self.table.parts[name] for name in held)
+        parts = (self.table.parts[name] for name in held)
+        return filter(self._is_in_share, parts) if self.share else parts
+
+    def _is_in_share(self, part: Part) -> bool:
+        return self.has_last_layer if part.layer is None else part.layer in self.layers
+
+    @property
+    def layers(self) -> range:
+        """The layers that this machine runs."""
+        return self.share or range(len(self.spec.layers))
+
+    @property
+    def has_last_layer(self) -> bool:
+        """Whether this machine runs the last layer. It then has all that is in no layer: the embedding and the head."""
+        return self.layers.stop == len(self.spec.layers)
+
+    @property
+    def experts(self) -> dict[int, Experts]:
+        """The mixtures of experts that this machine runs, by the index of their layer."""
+        return {layer: block for layer, block in self.spec.experts.items() if layer in self.layers}
+
+    def only(self, layers: range) -> "Parts":
+        """One machine's share. It iterates over no other parts, so only its own are planned, read and quantized."""
+        share = replace(self, share=layers, loras={})
+        share.loras.update((key, x) for key, x in self.loras.items() if share._is_in_share(self.table.parts[key[0]]))
+        share._views.update(self._views)
+        return share
 
     @property
     def tied(self) -> bool:

@@ -11,7 +11,7 @@ import click
 
 from hybridload import system
 from hybridload.backends.gpu import gpu_names, is_emulated
-from hybridload.cli.flags import load_flags
+from hybridload.cli.flags import flags_of
 from hybridload.cli.terminal import show
 from hybridload.errors import HybridLoadError
 from hybridload.evaluation import machine_checks
@@ -112,7 +112,7 @@ class Examination:
 @click.command("doctor", short_help="Check this machine, and its GPU against its CPU.")
 @click.argument("path", required=False)
 @click.option("--json", "as_json", is_flag=True, help="For scripts.")
-@load_flags
+@flags_of(LoadOptions, LoadOptions.declarations().keys() - {"cluster"})
 def command(path: str | None, as_json: bool, options: dict[str, Any]) -> None:
     """Shows what this machine has, and checks each GPU against the CPU, as text for a bug report.
 

@@ -131,7 +131,7 @@ plan_flags = flags_of(LoadOptions, LoadOptions.declarations().keys() - _NOT_IN_A
 def with_disk_cache(given: dict[str, Any]) -> LoadOptions:
     """Makes the options of `chat` and `serve`, which keep a prompt cache in the user's cache folder by default."""
     chosen = options_of(LoadOptions, given)
-    if chosen.cache_dir is not None or chosen.backend == "llama.cpp":
+    if chosen.cache_dir is not None or chosen.backend == "llama.cpp" or chosen.cluster:
         return chosen
     return dataclasses.replace(chosen, cache_dir=system.cache_folder())
 

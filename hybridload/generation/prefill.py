@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from hybridload.backends.interface import Span
-from hybridload.backends.layerwise import LayerwisePasses, PassResult
+from hybridload.backends.layerwise import LayerwisePasses, PassesInProgress, PassResult
 from hybridload.backends.pipeline import Pipeline
 from hybridload.backends.scratch import LOGIT_ROWS
+from hybridload.cluster.overlap import ClusterPipeline, OverlappedPasses
+from hybridload.generation.lanes import Lane
 from hybridload.generation.request import PrefixRequest, Request
 from hybridload.generation.running import RunningRequest
 
@@ -32,17 +34,25 @@ def own_passes(running: RunningRequest, tokens: int, chunk: int) -> list[Spans]:
 
 
 class Prefill:
-    """Passes that run a layer at a time, over many turns: one of a batch, or several of one long prompt."""
+    """Passes that run a layer at a time, over many turns: one of a batch, or several of one long prompt.
 
-    def __init__(self, pipeline: Pipeline, passes: Sequence[Spans]) -> None:
-        self.batch, self.is_long = list(passes[0]), len(passes) > 1
+    On a cluster, any pass may take several turns, as it waits for the other machines. It need not run `by_layer`.
+    """
+
+    def __init__(self, pipeline: Pipeline, lane: Lane, passes: Sequence[Spans], *, by_layer: bool) -> None:
+        self.lane, self.batch, self.is_long = lane, list(passes[0]), len(passes) > 1
         self._passes, self._ended = passes, 0
         self.starts = {each: span.position for each, span in passes[0].items()}
         self.ends = {each: span.end for each, span in passes[-1].items()}
         # After the last pass, the cache can read the states by itself.
         checkpoints = self.batch[0].entry.checkpoints if self.batch[0].entry.sequence.needs_checkpoints else ()
         saved = [number for number, spans in enumerate(passes[:-1]) if spans[self.batch[0]].end in checkpoints]
-        self._work = LayerwisePasses(pipeline, [list(spans.values()) for spans in passes], saved)
+        work = [list(spans.values()) for spans in passes]
+        self._work: PassesInProgress = (
+            OverlappedPasses(pipeline, work, saved, by_layer=by_layer)
+            if isinstance(pipeline, ClusterPipeline)
+            else LayerwisePasses(pipeline, work, saved)
+        )
 
     @property
     def spans(self) -> Spans:
@@ -52,6 +62,11 @@ class Prefill:
     @property
     def is_done(self) -> bool:
         return self._ended == len(self._passes)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether a turn could only wait for another machine."""
+        return self._work.is_waiting
 
     @property
     def tokens_left(self) -> float:

@@ -1,19 +1,20 @@
 """Continuous batching: each step admits the requests that it can, and gives one lane of them a turn.
 
 A turn is one pass, or one layer of a pass of prompts. So decoding, and a prompt that has just arrived, never wait long.
+On a cluster, a lane may have as many passes under way as there are machines, each with a share of its requests.
 """
 
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 from hybridload.backends.interface import ExpertCounts
 from hybridload.backends.layerwise import PassResult
 from hybridload.backends.pipeline import Pipeline
-from hybridload.backends.scratch import LOGIT_ROWS
-from hybridload.errors import ComputeError, DeviceLostError, HybridLoadError, PassInterruptedError
+from hybridload.backends.scratch import LOGIT_ROWS, PREFILL_TOKENS
+from hybridload.errors import ComputeError, DeviceLostError, HybridLoadError, MachineLostError, PassInterruptedError
 from hybridload.generation.image_features import ImageFeatures
 from hybridload.generation.lanes import Lane, TimeShares
 from hybridload.generation.prefill import Prefill, Spans, own_passes, shared_pass
@@ -51,7 +52,7 @@ class Scheduler:
         self.clock = time.perf_counter
         self._plan, self._parallel = plan, plan.parallel
         self._time_shares, self._passes_begun = TimeShares(), Counter[Lane]()
-        self._prefills: dict[Lane, Prefill] = {}  # in progress
+        self._prefills: list[Prefill] = []  # in progress, the oldest first
         self._suspended: Prefill | None = None  # a cancelled long prompt's, for as long as there is no other work
         # It is not tried again until a request leaves, as matching a long prompt would slow each pass.
         self._short_of_pages: Request | None = None
@@ -71,6 +72,8 @@ class Scheduler:
     def _admit_and_run(self) -> bool:
         started = self.clock()
         self._drop_cancelled()
+        if self.waiting and not self.running and self.backend.recover():
+            self._forget_all()
         if self._suspended and (self.waiting or self.running):
             self._resume_or_drop(self._suspended)
         self._admit()
@@ -84,25 +87,24 @@ class Scheduler:
             self._time_shares.charge(lane, seconds := self.clock() - started)
             for each in batches[lane]:
                 each.request.counts["prefill_seconds"] += seconds
-            self._charge_waiting(batches, seconds)
+            self._charge_waiting(batches, (), seconds)
             return True
         try:
             spans, result = self._turn(lane, batches[lane], is_alone=len(batches) == 1)
-        except DeviceLostError:
+        except (DeviceLostError, MachineLostError):
             raise
         except Exception as error:
-            self._isolate_failure(lane, batches[lane], error)
+            self._isolate_failure(batches[lane], error)
             self._time_shares.charge(lane, self.clock() - started)
             return True
         is_prefill = {each: span.position < each.entry.prompt_length for each, span in spans.items()}
         if result:
             spans = self._commit(lane, spans, result)
-        if prefill := self._prefills.get(lane):
+        if lane is not Lane.DECODING and (prefill := self._first_in(lane)):
             prefill.show_progress()
         self._time_shares.charge(lane, seconds := self.clock() - started)
         self._charge(spans, is_prefill, seconds, self.backend.expert_counts().since(counts))
-        if lane is not Lane.DECODING:
-            self._charge_waiting(batches, seconds)
+        self._charge_waiting(batches, spans, seconds)
         for each in spans if result else ():
             if each.request.is_finished:
                 self._remove(each).end()
@@ -122,24 +124,32 @@ class Scheduler:
 
     def _turn(self, lane: Lane, batch: Sequence[RunningRequest], *, is_alone: bool) -> tuple[Spans, PassResult | None]:
         """Runs a whole pass, or the next layer of one. Returns the pass's spans, and its result if it has ended."""
-        if lane not in self._prefills:
+        if not (prefill := self._prefill_of(batch[0])):
             passes = self._next_passes(lane, batch, is_alone=is_alone)
-            if not self._runs_by_layer(lane, passes):
+            by_layer = self._runs_by_layer(lane, passes)
+            if not by_layer and min(self.backend.overlap, len(self.running)) == 1:
                 return passes[0], PassResult(self.backend.forward(list(passes[0].values())), None)
-            self._prefills[lane] = Prefill(self.backend, passes)
-        prefill = self._prefills[lane]
+            self._prefills.append(prefill := Prefill(self.backend, lane, passes, by_layer=by_layer))
         spans, result = prefill.spans, prefill.step()
         if prefill.is_done:
-            self._prefills.pop(lane).close()
+            self._close(prefill)
         return spans, result
 
+    def _close(self, prefill: Prefill) -> None:
+        self._prefills.remove(prefill)
+        prefill.close()
+
     def _next_passes(self, lane: Lane, batch: Sequence[RunningRequest], *, is_alone: bool) -> list[Spans]:
-        """One pass for a lane's batch; or many for one long prompt, which can share each fetch of a missing expert."""
+        """One pass for a lane's batch; or many for one long prompt.
+
+        Those share each fetch of a missing expert, or follow each other from machine to machine.
+        """
         self._passes_begun[lane] += 1
         for each in batch:
             each.draft_tokens = []
-        if lane is Lane.LONG_PROMPTS and self._plan.prefill_tokens:
-            return own_passes(batch[0], self._plan.prefill_tokens, self.backend.stage_chunk)
+        tokens = max(PREFILL_TOKENS) if self.backend.overlap > 1 else self._plan.prefill_tokens
+        if lane is Lane.LONG_PROMPTS and tokens:
+            return own_passes(batch[0], tokens, self.backend.stage_chunk)
         may_cut = not any(run.is_bidirectional for each in batch for run in each.images_ahead)  # into micro-batches
         chunk = self.backend.chunk if is_alone and may_cut and not self._has_cpu_layers else self.backend.stage_chunk
         if self.drafter and lane is Lane.DECODING:
@@ -148,8 +158,8 @@ class Scheduler:
 
     @property
     def _has_cpu_layers(self) -> bool:
-        """Whether the first stage can stop between layers. llama.cpp's cannot."""
-        return self._plan.backend != "llama.cpp" and bool(self._plan.stages[0].layers)
+        """Whether a CPU has layers, between which it can stop. llama.cpp cannot."""
+        return self._plan.backend != "llama.cpp" and any(each.layers for each in self._plan.stages if not each.gpu)
 
     def _runs_by_layer(self, lane: Lane, passes: Sequence[Spans]) -> bool:
         """Whether to stop between layers: to fetch fewer experts, or as the CPU would keep others waiting."""
@@ -175,12 +185,17 @@ class Scheduler:
     def end_all(self, error: BaseException) -> None:
         """Ends every request with this error, and empties the cache."""
         requests = [each.request for each in self.running] + self.waiting
-        self.running, self.waiting, self._short_of_pages = [], [], None
-        prefills, self._prefills, self._suspended = [*self._prefills.values(), self._suspended], {}, None
-        for prefill in filter(None, prefills):
-            prefill.close()
+        self.running, self.waiting = [], []
+        self._forget_all()
         for request in requests:
             request.end(error)
+
+    def _forget_all(self) -> None:
+        """Empties the cache, and drops the passes in progress. No request is running."""
+        prefills, self._prefills, self._suspended = [*self._prefills, self._suspended], [], None
+        for prefill in filter(None, prefills):
+            prefill.close()
+        self._short_of_pages = None
         self.cache.clear()
         if self.images:
             self.images.clear()
@@ -218,8 +233,8 @@ class Scheduler:
 
     def _remove(self, each: RunningRequest, keep: int | None = None) -> Request:
         """Takes a request out of the batch. Its tokens stay cached: the first `keep` of them, or else all."""
-        if lane := self._lane_in_progress(each):
-            self._prefills.pop(lane).close()
+        if prefill := self._prefill_of(each):
+            self._close(prefill)
         if keep is None:
             keep = each.position if each.request.cache_prompt else 0
         self.cache.release(each.entry, keep)
@@ -229,23 +244,27 @@ class Scheduler:
         self._short_of_pages = None
         return each.request
 
-    def _lane_in_progress(self, each: RunningRequest) -> Lane | None:
-        """The lane in which a request is part of the way through the layers, if any."""
-        return next((lane for lane, prefill in self._prefills.items() if each in prefill.batch), None)
+    def _prefill_of(self, each: RunningRequest) -> Prefill | None:
+        """The passes in which a request is part of the way through the layers, if any."""
+        return next((prefill for prefill in self._prefills if each in prefill.batch), None)
+
+    def _first_in(self, lane: Lane) -> Prefill | None:
+        return next((prefill for prefill in self._prefills if prefill.lane is lane), None)
 
     def _is_in_long_prefill(self, each: RunningRequest) -> bool:
-        return any(prefill.is_long and each in prefill.batch for prefill in self._prefills.values())
+        return any(prefill.is_long and each in prefill.batch for prefill in self._prefills)
 
     def _can_leave(self, each: RunningRequest) -> bool:
         """A long prompt's many passes may be broken off. A single one ends soon, and others may be in it."""
-        return not self._lane_in_progress(each) or self._is_in_long_prefill(each)
+        return not self._prefill_of(each) or self._is_in_long_prefill(each)
 
     def _drop_cancelled(self) -> None:
         for each in [each for each in self.running if each.request.is_cancelled and self._can_leave(each)]:
-            if self._is_in_long_prefill(each) and each.request.cache_prompt:
-                self._suspended = self._prefills.pop(Lane.LONG_PROMPTS)
+            if (prefill := self._prefill_of(each)) and each.request.cache_prompt:
+                self._suspended = prefill
+                self._prefills.remove(prefill)
                 self.running.remove(each)
-                self._suspended.disown().end()
+                prefill.disown().end()
             else:
                 self._remove(each).end()
         for request in [request for request in self.waiting if request.is_cancelled]:
@@ -255,7 +274,7 @@ class Scheduler:
     def _resume_or_drop(self, prefill: Prefill) -> None:
         """Goes on with a cancelled prompt if that spares a waiting request, such as a retry, more than it costs."""
         (each,), self._suspended = prefill.batch, None
-        self._prefills[Lane.LONG_PROMPTS] = prefill
+        self._prefills.append(prefill)
         self.running.append(each)
         assert isinstance(each.request, PrefixRequest)
         enough = each.position + prefill.tokens_left
@@ -304,8 +323,8 @@ class Scheduler:
         if leader.request.cache_root != request.cache_root:
             return 0
         shared = min(leader.request.common_prefix(request), request.first_logits)
-        lane = self._lane_in_progress(leader)
-        if self.cache.has_states and lane and shared < self._prefills[lane].ends[leader]:
+        prefill = self._prefill_of(leader)
+        if self.cache.has_states and prefill and shared < prefill.ends[leader]:
             return max((each for each in leader.entry.checkpoints if each <= shared), default=0)
         return shared
 
@@ -331,7 +350,7 @@ class Scheduler:
 
     def _ready(self) -> list[RunningRequest]:
         """The requests that could begin a pass, and have pages for it. When pages run out, the youngest wait."""
-        idle = [each for each in self.running if not self._lane_in_progress(each) and not each.request.is_paused]
+        idle = [each for each in self.running if not self._prefill_of(each) and not each.request.is_paused]
         return [each for each in idle if not each.lacks_image_room and each.request.is_ready() and self._grow(each)]
 
     def _grow(self, each: RunningRequest) -> bool:
@@ -345,15 +364,28 @@ class Scheduler:
         return each in self.running
 
     def _batches(self, ready: Sequence[RunningRequest]) -> dict[Lane, Sequence[RunningRequest]]:
-        """The batch of each lane that has work: the one in progress, or else its ready requests in their order."""
-        batches: dict[Lane, Sequence[RunningRequest]] = {lane: each.batch for lane, each in self._prefills.items()}
+        """The batch of each lane that has work: a new one if it may begin a pass, or else its oldest in progress.
+
+        One that waits for another machine gets a turn only if there is no other.
+        """
+        batches: dict[Lane, Sequence[RunningRequest]] = {
+            each.lane: each.batch for each in reversed(self._prefills) if not each.is_waiting
+        }
         prompts = sum(not each.is_decoding for each in self.running)
-        for lane in set(Lane) - set(batches):
-            if batch := [each for each in ready if self._lane_for(each, prompts) is lane]:
-                if self._passes_begun[lane] % _OLDEST_EVERY < _OLDEST_EVERY - 1:
-                    batch.sort(key=lambda each: each.backlog)
-                batches[lane] = [each for each in batch if each.is_suspect][:1] or batch
-        return batches
+        for lane in Lane:
+            if batch := self._new_batch(lane, [each for each in ready if self._lane_for(each, prompts) is lane]):
+                batches[lane] = batch
+        return batches or {each.lane: each.batch for each in self._prefills[:1]}
+
+    def _new_batch(self, lane: Lane, ready: list[RunningRequest]) -> Sequence[RunningRequest]:
+        """A lane's ready requests in their order. Where passes overlap, each takes an equal share of the lane's."""
+        begun = [len(each.batch) for each in self._prefills if each.lane is lane]
+        passes = self.backend.overlap if lane in (Lane.DECODING, Lane.SHORT_PROMPTS) else 1
+        if not ready or len(begun) >= passes:
+            return ()
+        if self._passes_begun[lane] % _OLDEST_EVERY < _OLDEST_EVERY - 1:
+            ready.sort(key=lambda each: each.backlog)
+        return [each for each in ready if each.is_suspect][:1] or ready[: -(-(len(ready) + sum(begun)) // passes)]
 
     def _lane_for(self, each: RunningRequest, prompts: int) -> Lane:
         """A prompt is short if it fits one pass, or would wait for all those of a long one. `prompts` are running."""
@@ -361,17 +393,17 @@ class Scheduler:
             return Lane.IMAGES
         if each.is_decoding:
             return Lane.DECODING
-        longest, long = self.backend.stage_chunk, self._prefills.get(Lane.LONG_PROMPTS)
+        longest, long = self.backend.stage_chunk, self._first_in(Lane.LONG_PROMPTS)
         if long and long.is_long:
             longest = max(longest, _SHORT_PROMPT)
         elif self._plan.prefill_tokens and prompts == 1:  # checkpoints or logits may cut even one chunk into passes
             longest = _FEW_TOKENS
         return Lane.SHORT_PROMPTS if each.backlog <= longest else Lane.LONG_PROMPTS
 
-    def _isolate_failure(self, lane: Lane, batch: Sequence[RunningRequest], error: Exception) -> None:
+    def _isolate_failure(self, batch: Sequence[RunningRequest], error: Exception) -> None:
         """Has each request of a failed pass run alone, as only one may need what is broken."""
-        if prefill := self._prefills.pop(lane, None):
-            prefill.close()
+        if prefill := next(filter(None, map(self._prefill_of, batch)), None):
+            self._close(prefill)
             batch = prefill.batch
         if len(batch) == 1 and not isinstance(error, PassInterruptedError):
             self._fail(batch[0], error)
@@ -380,9 +412,12 @@ class Scheduler:
             each.suspect_until = each.position + min(each.backlog, self.backend.chunk)
             self.cache.recover(each.entry)
 
-    def _charge_waiting(self, batches: dict[Lane, Sequence[RunningRequest]], seconds: float) -> None:
-        """Adds another lane's turn to the replies' time, since a reply's speed is the one that its reader sees."""
-        for each in batches.get(Lane.DECODING, ()):
+    def _charge_waiting(
+        self, batches: dict[Lane, Sequence[RunningRequest]], charged: Collection[RunningRequest], seconds: float
+    ) -> None:
+        """Adds a turn of others to the replies' time, since a reply's speed is the one that its reader sees."""
+        under_way = (each for prefill in self._prefills if prefill.lane is Lane.DECODING for each in prefill.batch)
+        for each in {*batches.get(Lane.DECODING, ()), *under_way}.difference(charged):
             each.request.counts["decode_seconds"] += seconds
 
     def _charge(

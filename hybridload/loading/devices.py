@@ -75,6 +75,8 @@ def start_or_fall_back(gpus: Sequence[Gpu], options: LoadOptions, start: Callabl
 
 def _is_a_gpus_fault(error: BaseException, options: LoadOptions) -> bool:
     """A budget that the user set, or one that the CPU would not meet either, is no reason to fall back."""
+    if "machine" in vars(error):  # another one of a cluster
+        return False
     if isinstance(error, BudgetError):
         return options.vram is None and vars(error).get("option") == "vram"
     return isinstance(error, UnavailableError)

@@ -1,5 +1,6 @@
 """What `hybridload.load` does: opens a checkpoint, prepares its weights, and starts an engine on the best device."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +9,6 @@ from hybridload.backends.gpu import Gpu
 from hybridload.backends.pipeline import Network
 from hybridload.blocks.indexers import Indexer
 from hybridload.checkpoint.assembly import Assembly
-from hybridload.checkpoint.lora.lora_parts import with_lora_parts
 from hybridload.checkpoint.opened import Checkpoint, open_whole
 from hybridload.checkpoint.parts import Parts
 from hybridload.checkpoint.scan import scan
@@ -22,9 +22,11 @@ from hybridload.generation.modelfile import with_modelfile
 from hybridload.generation.scheduler import Scheduler
 from hybridload.loading.devices import choose_gpus, start_or_fall_back
 from hybridload.loading.lazy_tower import LazyTower, with_tower
+from hybridload.loading.other_machines import OtherMachines
+from hybridload.loading.preparing import as_it_runs, quantized_with_lora
 from hybridload.loading.stages import plan_stages, start, start_encoder
 from hybridload.options import LoadOptions
-from hybridload.planning.plan import Plan, TowerMemory
+from hybridload.planning.plan import ClusterPlan, Plan, TowerMemory
 from hybridload.planning.planner import longest_context
 from hybridload.speculative.draft import Draft
 from hybridload.speculative.opening import drafter_for, if_worth_its_room, open_draft
@@ -48,16 +50,38 @@ def load_any(path: PathLike, options: LoadOptions) -> Engine | Embedder:
         from hybridload.loading.fallback import load_with_llama_cpp
 
         return load_with_llama_cpp(path, options, template)
+    if options.cluster:
+        return _load_on_cluster(path, options, template)
     gpus = choose_gpus(options)
-    checkpoint = open_whole(path, _as_it_runs(options))
+    checkpoint = open_whole(path, as_it_runs(options))
     if checkpoint.base_parts.spec.head:
         return _start_embedder(checkpoint, with_modelfile(options, checkpoint.assembly), gpus)
     parts = parts_to_run(checkpoint, options)
     return start_engine(checkpoint, parts, with_modelfile(options, checkpoint.assembly), gpus, template)
 
 
+def _load_on_cluster(path: PathLike, options: LoadOptions, template: str | None) -> Engine:
+    """A forecast divides the layers. Each machine then plans and starts its own, all at the same time."""
+    from hybridload.loading.forecast import USUAL_BANDWIDTHS, Forecaster
+
+    with contextlib.ExitStack() as on_failure:
+        others = on_failure.enter_context(contextlib.closing(OtherMachines(options)))
+        checkpoint = open_whole(path, as_it_runs(options))
+        _check_use(checkpoint, options)
+        forecast = Forecaster(options, USUAL_BANDWIDTHS, machines=others.hardware()).forecast(checkpoint.assembly)
+        assert forecast and isinstance(forecast.plan, ClusterPlan)
+        options, parts = with_modelfile(options, checkpoint.assembly), checkpoint.base_parts
+        layers = others.begin_loading(
+            path, options, replace(parts, spec=forecast.spec), forecast.plan, forecast.aux_layers
+        )
+        own = quantized_with_lora(parts.only(layers), options)
+        engine = start_engine(checkpoint, own, options, choose_gpus(options), template, others)
+        on_failure.pop_all()
+        return engine
+
+
 def _start_embedder(checkpoint: Checkpoint, options: LoadOptions, gpus: Sequence[Gpu]) -> Embedder:
-    parts, options = _quantized_with_lora(checkpoint.base_parts, options), replace(options, cache_size=0)
+    parts, options = quantized_with_lora(checkpoint.base_parts, options), replace(options, cache_size=0)
     plan, encoder = start_or_fall_back(gpus, options, lambda gpus: start_encoder(parts, options, gpus))
     return Embedder(checkpoint, plan, encoder, longest_context(parts.spec, options.context))
 
@@ -68,7 +92,7 @@ def pull(path: PathLike, options: LoadOptions) -> Assembly:
         from hybridload.loading.fallback import scan_gguf
 
         return scan_gguf(path, options)
-    assembly = scan(path, _as_it_runs(options), to_run=True)
+    assembly = scan(path, as_it_runs(options), to_run=True)
     if assembly.findings.refusals:
         raise assembly.error()
     if options.draft not in ("auto", "none", "ngram"):
@@ -80,20 +104,33 @@ def pull(path: PathLike, options: LoadOptions) -> Assembly:
 
 
 def start_engine(
-    checkpoint: Checkpoint, parts: Parts, options: LoadOptions, gpus: Sequence[Gpu] = (), template: str | None = None
+    checkpoint: Checkpoint,
+    parts: Parts,
+    options: LoadOptions,
+    gpus: Sequence[Gpu] = (),
+    template: str | None = None,
+    others: OtherMachines | None = None,
 ) -> Engine:
-    """Starts a model that is already open, and its draft. Without `gpus` it runs on the CPU."""
+    """Starts a model that is already open, and its draft. Without `gpus` it runs on the CPU.
+
+    On a cluster, `parts` are this machine's share, and the `others` are loading theirs.
+    """
     draft = open_draft(checkpoint, parts, options)
     parts, towers = with_tower(parts, checkpoint.assembly, options, has_gpu=bool(gpus))
     plan, scheduler = start_or_fall_back(
-        gpus, options, lambda gpus: _start_scheduler(parts, options, gpus, draft, towers)
+        gpus, options, lambda gpus: _start_scheduler(parts, options, gpus, draft, towers, others)
     )
     scheduler.images = ImageFeatures(LazyTower(checkpoint.assembly, parts, options, plan))
     return Engine(checkpoint, plan, scheduler, parts.spec.vocabulary, template)
 
 
 def _start_scheduler(
-    parts: Parts, options: LoadOptions, gpus: Sequence[Gpu], draft: Draft | None, towers: Sequence[TowerMemory]
+    parts: Parts,
+    options: LoadOptions,
+    gpus: Sequence[Gpu],
+    draft: Draft | None,
+    towers: Sequence[TowerMemory],
+    others: OtherMachines | None = None,
 ) -> tuple[Plan, Scheduler]:
     try:
         draft = if_worth_its_room(
@@ -109,6 +146,8 @@ def _start_scheduler(
         return without_cache
     with start(plan, network, gpus, draft.network if draft else None) as started:
         pipeline, *draft_pipelines = (pipeline for each in started for pipeline in each.pipelines())
+        if others:
+            plan, pipeline = others.join(started[0], pipeline, draft.aux_layers if draft else ())
         if draft:
             draft.start(draft_pipelines)
         scheduler = Scheduler(pipeline, plan, draft, drafter_for(draft, options, plan, pipeline.states))
@@ -133,21 +172,20 @@ def _add_disk_cache(
 
 def open_to_run(path: PathLike, options: LoadOptions) -> tuple[Checkpoint, Parts]:
     """Opens a language model, and returns it with its weights as they are to run."""
-    checkpoint = open_whole(path, _as_it_runs(options))
+    checkpoint = open_whole(path, as_it_runs(options))
     return checkpoint, parts_to_run(checkpoint, options)
-
-
-def _as_it_runs(options: LoadOptions) -> LoadOptions:
-    if options.sparse:
-        return options
-    return replace(options, overrides={**(options.overrides or {}), "sparse_config": None})
 
 
 def parts_to_run(checkpoint: Checkpoint, options: LoadOptions) -> Parts:
     """Returns a language model's weights after `quant`, with a LoRA's matrices beside them. Both are read here."""
-    name, parts = checkpoint.name, checkpoint.base_parts
-    if parts.spec.head:
+    if checkpoint.base_parts.spec.head:
         raise wrong_use(checkpoint, "generate text")
+    _check_use(checkpoint, options)
+    return quantized_with_lora(checkpoint.base_parts, options)
+
+
+def _check_use(checkpoint: Checkpoint, options: LoadOptions) -> None:
+    name, parts = checkpoint.name, checkpoint.base_parts
     if parts.spec.eagle:
         raise UnsupportedError(f"{name} is an Eagle3 head, not a model. Pass it as `draft` (--draft).", path=name)
     if not options.sparse and any(isinstance(block, Indexer) for layer in parts.spec.layers for block in layer.blocks):
@@ -156,15 +194,6 @@ def parts_to_run(checkpoint: Checkpoint, options: LoadOptions) -> Parts:
             "Leave that out.",
             option="sparse",
         )
-    return _quantized_with_lora(parts, options)
-
-
-def _quantized_with_lora(parts: Parts, options: LoadOptions) -> Parts:
-    if options.quant:
-        from hybridload.quantization.in_memory import quantized
-
-        parts = quantized(parts, options)
-    return with_lora_parts(parts)
 
 
 def _template_text(template: PathLike | None) -> str | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from hybridload.backends.resources import RESOURCES
 from hybridload.checkpoint.assembly import Assembly
-from hybridload.errors import BudgetError, UnsupportedError
+from hybridload.errors import BudgetError, OptionError, UnsupportedError
 from hybridload.loading.devices import choose_gpus
 from hybridload.loading.forecast import USUAL_BANDWIDTHS, Forecaster
 from hybridload.options import LoadOptions
@@ -26,7 +26,7 @@ _FOR_SMALL_MODELS = 0.1  # of the budget, at most
 
 def memory_of(plan: Plan) -> Memory:
     """The bytes that a plan takes on each device."""
-    return {stage.device: stage.memory.total for stage in plan.stages}
+    return {stage.place: stage.memory.total for stage in plan.stages}
 
 
 def fit_together(shares: Collection[Memory], budget: Memory) -> bool:
@@ -67,6 +67,11 @@ class SharedBudget:
 
     def share_for(self, assembly: Assembly, options: LoadOptions, reserved: Memory | None = None) -> Share:
         """Plans a model as if it had the budget to itself, but for the `reserved` bytes. Raises if it does not fit."""
+        if options.cluster:
+            message = (
+                "A server on a cluster has one model, with one budget. Name just that model, and give it `ram` once."
+            )
+            raise OptionError(message, option="cluster")
         if options.backend == "llama.cpp":
             return Share(options, self.sizes)
         gpus = self._gpus_for(options)

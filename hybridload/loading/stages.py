@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hybridload.architecture.decoder import encoder_outputs, record_decoder, record_head, record_stages
+from hybridload.architecture.decoder import encoder_outputs, record_head, record_share, record_stages
 from hybridload.architecture.tower_family import TowerSpec
 from hybridload.backends.cpu_backend import CpuBackend, cpu_states
 from hybridload.backends.cpu_weights import CpuWeights
@@ -67,6 +67,13 @@ class StartedNetwork:
             for programs in network.programs
         ]
 
+    def lookup(self) -> Pipeline:
+        """Returns what looks up the embedding for the other machines of a cluster."""
+        program, cpu = self.network.lookup, self.stages[0]
+        assert program
+        watch = FileWatch(self.network.parts.files())
+        return Pipeline([self._backend(cpu, program, self._allocate_states(cpu, program))], watch)
+
     def encoder(self) -> Encoder:
         """Returns what runs an encoder. Its head goes to the device of the last layers."""
         parts, stage, (pipeline,) = self.network.parts, self.stages[-1], self.pipelines()
@@ -107,13 +114,15 @@ def plan_stages(
     towers: Sequence[TowerMemory] = (),
     program: Program | None = None,
     with_torch: bool = False,
+    aux_layers: Sequence[int] = (),
 ) -> tuple[Plan, Network]:
     """Plans a model in the memory that other models have left, and records a program for each stage.
 
     A `program` takes the place of the model's own forward pass. It cannot be cut, and so goes with no GPU.
+    `aux_layers` are those of a draft on another machine.
     """
-    aux_layers = draft.aux_layers if draft else encoder_outputs(parts.spec)
-    program = program or record_decoder(parts.spec, parts.table, aux_layers)
+    aux_layers = draft.aux_layers if draft else aux_layers or encoder_outputs(parts.spec)
+    program = program or record_share(parts.spec, parts.table, parts.layers, aux_layers)
     memory = draft.memory(with_gpu=bool(gpus)) if draft else None
     copied = _copied_bytes(parts)
     is_tower = isinstance(parts.spec, TowerSpec)  # which may lie in its model's files, but has other pages of them
@@ -137,9 +146,18 @@ def plan_stages(
         remedy = "Close one, or load it with a smaller `ram`."
         message = f"{error} The other models of this process hold {format_size(held)}. {remedy}"
         raise BudgetError(message, **vars(error)) from None
+    if parts.share:
+        return plan, network_of_share(parts, plan, aux_layers)
     layers = [stage.layers for stage in plan.stages]
     programs = record_stages(parts.spec, parts.table, layers, aux_layers) if len(layers) > 1 else [program]
     return plan, Network(parts, [programs], aux_layers)
+
+
+def network_of_share(parts: Parts, plan: Plan, aux_layers: Sequence[int]) -> Network:
+    """Records one machine's stages. The first takes hidden states, and aux hidden states come in the layers' order."""
+    layers = [range(0), *(stage.layers for stage in plan.stages), *([] if parts.has_last_layer else [range(0)])]
+    lookup, *programs = record_stages(parts.spec, parts.table, layers, sorted(aux_layers))
+    return Network(parts, [programs[: len(plan.stages)]], lookup=lookup if parts.has_last_layer else None)
 
 
 @contextlib.contextmanager

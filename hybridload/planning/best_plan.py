@@ -64,7 +64,7 @@ def make_plan(request: PlanRequest) -> Plan:
 
 def _plan_with_windows_placed(request: PlanRequest) -> Plan:
     """A window's ring spares a GPU pages, but its saved copies take RAM. Where that is short, pages give more."""
-    if len(request.gpus) > (depth := len(request.spec.layers)):
+    if len(request.gpus) > (depth := len(request.layers)):
         message = f"This model has {depth} layers, and each GPU needs one. Name at most {depth} in `device`."
         raise OptionError(message, option="device")
     has_windows = any(isinstance(each, KvState) and each.window for each in request.program.states)
@@ -115,7 +115,7 @@ def plan_with_gpus(request: PlanRequest, gpus: Sequence[Gpu | GpuMemory]) -> Pla
     def budget_of(name: str) -> int:
         return min(memory_of(name).free, request.options.vram_of(name) or memory_of(name).free)
 
-    return plan_on_best_gpus(list(by_name), budget_of, plan_on, most=len(request.spec.layers))
+    return plan_on_best_gpus(list(by_name), budget_of, plan_on, most=len(request.layers))
 
 
 def measured(gpu: Gpu | GpuMemory) -> GpuMemory:
@@ -138,13 +138,15 @@ def plan_for(
     free_ram: int | None = None,
     with_torch: bool = False,
     may_copy: bool = True,
+    numa_nodes: int | None = None,
 ) -> Plan:
-    """Plans a model without reading its weights. `free_ram` is what the process's other models leave, if it has any."""
+    """Plans a model without reading its weights. By default `free_ram` and `numa_nodes` are those of this machine."""
     threads = options.threads or system.default_threads()
-    numa_nodes = len(system.numa_nodes(threads)) or 1
+    numa_nodes = numa_nodes or len(system.numa_nodes(threads)) or 1
     may_copy &= copy_mode() != "off" and not with_torch  # whose backward pass reads the mapped rows
     request = PlanRequest(
         spec=parts.spec,
+        share=parts.share,
         program=program,
         stem=record_stem(parts.spec, parts.table),
         head=record_head(parts.spec, parts.table),

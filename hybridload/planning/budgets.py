@@ -35,6 +35,7 @@ from hybridload.utils import parse_size
 FREE_SHARE = 0.92  # of the memory that is free; the rest keeps the system from evicting our dense weights
 _BRIEF_SHARE = 0.04  # and what may be taken beyond that for as long as an image is encoded
 RUNTIME_BYTES = 64 * 2**20  # of Python with our libraries
+_RAY_BYTES = 64 * 2**20  # that Ray adds to a process
 _FEWEST_SLOTS = 2  # one expert being read while another is computed
 _REPACKING_ROOM = 3  # in experts: each of the cache's eight readers may hold a matrix
 _COPIES_OF_HIDDEN = 4  # places in which hidden states lie on their way from one program to the next
@@ -61,6 +62,7 @@ class PlanRequest:
     """All that a plan follows from."""
 
     spec: Spec
+    share: range | None = None  # on a cluster, the layers of this machine, which are all that `program` has
     program: Program
     stem: Program | None = None  # an encoder's, which is also the beginning of `program`
     head: Program | None = None  # an encoder's second program, whose passes have at most CHUNK rows
@@ -78,12 +80,17 @@ class PlanRequest:
     with_torch: bool = False  # which takes RAM of its own
 
     @cached_property
-    def _states_by_layer(self) -> list[list[State]]:
-        return states_by_layer(self.program)
+    def _states_by_layer(self) -> dict[int, list[State]]:
+        return dict(enumerate(states_by_layer(self.program), self.layers.start))
 
     def states_of(self, layers: range) -> list[State]:
         """The KV caches and recurrent states that a stage with these layers keeps."""
         return list(dict.fromkeys(state for layer in layers for state in self._states_by_layer[layer]))
+
+    @property
+    def layers(self) -> range:
+        """The layers to place."""
+        return self.share or range(len(self.spec.layers))
 
     def waiting_bytes(self, tokens: int) -> int:
         """The RAM in which that many tokens of a prompt wait between two layers, with what a draft needs of them."""
@@ -137,6 +144,7 @@ class RamBudget:
         # Python with our libraries, the tokenizer, and perhaps torch; from measurements on Linux, without CUDA.
         for_token = 1800 if request.spec.stem else 900  # an encoder's may be a Unigram tokenizer, with a large trie
         self._runtime = RUNTIME_BYTES + request.with_torch * 256 * 2**20 + for_token * request.spec.vocabulary
+        self._runtime += _RAY_BYTES if request.share else 0
         self.is_asked = asked is not None
         if asked is None:  # what this load has taken so far is no longer free
             free = system.available_memory() if request.free_ram is None else request.free_ram
@@ -183,6 +191,13 @@ class RamBudget:
             + (copying if has_layers else 4 * LOGIT_ROWS * request.program.vocabulary)
         )
 
+    def _travelling_bytes(self, chunk: int) -> int:
+        """On a cluster, the hidden states on their way between machines. A prompt travels in groups of passes."""
+        program = self._request.program
+        tokens = max(chunk, min(self._context, *PREFILL_TOKENS)) if program.experts else chunk
+        width = max(_width(program.outputs), carried_width(program), self._request.spec.state_width)
+        return 4 * tokens * width * _COPIES_OF_HIDDEN if self._request.share else 0
+
     def _tower_scratch(self, patches: int, pooled_rows: int, has_layers: bool) -> int:
         """What `Encoder.run_in_pieces` takes for a tile of that many patches."""
         request, chunk, rows = self._request, min(patches, TOWER_CHUNK), head_rows(pooled_rows)
@@ -217,6 +232,7 @@ class RamBudget:
         dense = sum(weights.dense_by_layer[: layers.stop]) + weights.embedding
         dense += weights.head if has_head or not weights.embedding else 0
         scratch = self._runtime + self._scratch_for(chunk, bool(layers), has_draft) + pinned
+        scratch += self._travelling_bytes(chunk)
         scratch += _REPACKING_ROOM * weights.largest_expert if weights.repacks_experts else 0
         further_tokens = max(0, min(self._context, *PREFILL_TOKENS) - chunk) if request.program.experts else 0
         long_prompt = request.waiting_bytes(further_tokens)

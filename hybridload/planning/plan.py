@@ -1,12 +1,12 @@
 """The plan: which layers run on which device, and where a model's weights, KV cache and scratch space go."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, astuple, dataclass, field, replace
 from typing import Any, Literal
 
 from hybridload._native import PAGE
-from hybridload.backends.kv_cache import Capacity, StateLayout
-from hybridload.backends.scratch import CHUNK, GpuSizes
+from hybridload.backends.kv_cache import Capacity, StateLayout, saved_states_for
+from hybridload.backends.scratch import CHUNK, PREFILL_TOKENS, GpuSizes
 from hybridload.schema.states import State
 from hybridload.utils import format_size
 
@@ -34,6 +34,11 @@ class Tier:
     def total(self) -> int:
         return sum(astuple(self))
 
+    @classmethod
+    def sum_of(cls, tiers: Iterable["Tier"]) -> "Tier":
+        """The bytes of several devices together."""
+        return cls(*map(sum, zip(*map(astuple, tiers))))
+
 
 @dataclass(frozen=True)
 class TowerMemory:
@@ -49,6 +54,7 @@ class Stage:
     """Some consecutive layers on one device, and the memory that they take there."""
 
     device: str  # "cpu", or a GPU such as "cuda:0"
+    machine: str | None = None  # on a cluster, the name of the one that has the device
     layers: range
     memory: Tier
     has_draft: bool = False  # whether the draft's layers run on this device too
@@ -57,6 +63,11 @@ class Stage:
     spare_kv_cache: int = 0  # on the CPU, the bytes that no option asked for, which other models may plan with too
     tile_bytes: int = 0  # on the CPU, of a vision tower's scratch space, what lasts only while it works on a tile
     gpu: GpuSizes | None = None  # what a GPU allocates
+
+    @property
+    def place(self) -> str:
+        """Its device, and on a cluster its machine."""
+        return f"{self.device} of {self.machine}" if self.machine else self.device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,17 +99,17 @@ class Plan:
     @property
     def ram(self) -> Tier:
         """The bytes in RAM."""
-        return self.stages[0].memory
+        return Tier.sum_of(stage.memory for stage in self.stages if stage.device == "cpu")
 
     @property
     def gpu(self) -> Tier:
         """The bytes in VRAM, on all GPUs together."""
-        return Tier(*map(sum, zip(*(astuple(stage.memory) for stage in self.stages[1:]))))
+        return Tier.sum_of(stage.memory for stage in self.stages if stage.device != "cpu")
 
     @property
     def gpu_layers(self) -> int:
         """How many layers, the last ones, have their dense weights and their KV cache on a GPU."""
-        return sum(len(stage.layers) for stage in self.stages[1:])
+        return sum(len(stage.layers) for stage in self.stages if stage.device != "cpu")
 
     @property
     def kv_tokens(self) -> int:
@@ -117,7 +128,9 @@ class Plan:
     def as_dict(self) -> dict[str, Any]:
         """Its fields and totals as plain values, for JSON."""
         stages = [
-            {"device": each.device, "layers": list(each.layers), "memory": asdict(each.memory)} for each in self.stages
+            {"device": each.device, "layers": list(each.layers), "memory": asdict(each.memory)}
+            | ({"machine": each.machine} if each.machine else {})
+            for each in self.stages
         ]
         tiers = {"gpu": asdict(self.gpu), "ram": asdict(self.ram)}
         return asdict(self) | tiers | {"stages": stages, "gpu_layers": self.gpu_layers, "kv_tokens": self.kv_tokens}
@@ -135,8 +148,6 @@ class Plan:
                 yield name.ljust(width) + "".join(f"{size:>11}" for size in sizes) + layers
 
     def _remarks(self) -> Iterator[str]:
-        if self.sequences > 1 and (self.ram.kv_cache or self.gpu.kv_cache):
-            yield f"The KV cache holds {self.kv_tokens:,} tokens, which up to {self.sequences} conversations share."
         if self.cuda_context:
             yield f"Beside this plan, CUDA's context and other programs take {format_size(self.cuda_context)} of VRAM."
         if self.repacked:
@@ -152,10 +163,71 @@ class Plan:
             yield self.left_out_remark
         yield from self.advice
 
-    def __str__(self) -> str:
+    def _devices(self) -> str:
         where = f"{self.device} (last {self.gpu_layers} layers)" if self.gpu_layers else self.device
-        heading = (
-            f"{self.backend} back end on {where}, {self.threads} threads, context {self.context:,} ({self.kv_type}), "
-            f"parallel {self.parallel}"
+        return f"{where}, {self.threads} threads"
+
+    def __str__(self) -> str:
+        limits = f"context {self.context:,} ({self.kv_type}), parallel {self.parallel}"
+        lines = [f"{self.backend} back end on {self._devices()}, {limits}", *self._table()]
+        if self.sequences > 1 and (self.ram.kv_cache or self.gpu.kv_cache):
+            lines += [
+                f"The KV cache holds {self.kv_tokens:,} tokens, which up to {self.sequences} conversations share."
+            ]
+        return "\n".join([*lines, *self._remarks()])
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterPlan(Plan):
+    """A model's plan on several machines, with all their stages and the limits of the one with the least room."""
+
+    machines: Mapping[str, Plan]  # each one's own, by its name and in the order of the layers; the last is this one
+
+    @classmethod
+    def of(cls, machines: Mapping[str, Plan]) -> "ClusterPlan":
+        """Joins the machines' own plans."""
+        *_, last = plans = list(machines.values())
+        sequences = min(each.capacity.sequences for each in plans)
+        extra_states = min(each.capacity.saved_states for each in plans) - saved_states_for(sequences)
+        prefills = [each.prefill_tokens for each in plans if each.prefill_tokens]
+        return cls(
+            machines=machines,
+            backend="cuda" if any(each.gpu_layers for each in plans) else "native",
+            device=f"{len(plans)} machines",
+            threads=last.threads,
+            context=min(each.context for each in plans),
+            kv_type=last.kv_type,
+            stages=[replace(stage, machine=name) for name, plan in machines.items() for stage in plan.stages],
+            capacity=Capacity(sequences, min(each.capacity.pages for each in plans), extra_states=extra_states),
+            disk=Tier.sum_of(each.disk for each in plans),
+            bytes_per_token=sum(each.bytes_per_token for each in plans),
+            chunk=min(each.chunk for each in plans),
+            prefill_tokens=min(*prefills, *PREFILL_TOKENS) if prefills else 0,  # more would leave less to overlap
+            sequences=min(each.sequences for each in plans),
+            parallel=min(each.parallel for each in plans),
+            cuda_context=sum(each.cuda_context for each in plans),
+            repacked=sum(each.repacked for each in plans),
+            weights={name: storage for each in plans for name, storage in each.weights.items()},
+            copied=sum(each.copied for each in plans),
+            tower=last.tower,
         )
-        return "\n".join([heading, *self._table(), *self._remarks()])
+
+    def layers_of(self, machine: str) -> range:
+        """The layers that one machine runs."""
+        stages = self.machines[machine].stages
+        return range(stages[0].layers.start, stages[-1].layers.stop)
+
+    def as_dict(self) -> dict[str, Any]:
+        return super().as_dict() | {"machines": {name: plan.as_dict() for name, plan in self.machines.items()}}
+
+    def _devices(self) -> str:
+        return self.device
+
+    def _table(self) -> Iterator[str]:
+        for name, plan in self.machines.items():
+            layers = self.layers_of(name)
+            yield f"{name} runs layers {layers[0]} to {layers[-1]} on {plan._devices()}"
+            yield from (f"  {line}" for line in (*plan._table(), *plan._remarks()))
+
+    def _remarks(self) -> Iterator[str]:
+        yield "The last machine is this one. It also looks up the embedding, and gives the logits."

@@ -149,14 +149,14 @@ class Planner:
         """Whether one device has room for its layers with that KV cache."""
         return self.least_kv_bytes(needs, least) <= needs.most_kv_cache
 
-    def fill(self, holds: Callable[[Needs], bool], chunk: int, first: int = 0) -> list[Needs]:
+    def fill(self, holds: Callable[[Needs], bool], chunk: int, first: int) -> list[Needs]:
         """Gives each GPU, from the last one back, as many layers as it `holds` and at least one, down to `first`."""
 
         def layers_on(gpu: VramBudget, end: int, most: int) -> Needs:
             count = _largest_fitting(most, lambda count: holds(self.needs_on(gpu, range(end - count, end), chunk)))
             return self.needs_on(gpu, range(end - max(count, 1), end), chunk)
 
-        end, on_gpus = len(self.request.spec.layers), list[Needs]()
+        end, on_gpus = self.request.layers.stop, list[Needs]()
         for gpus_before, gpu in reversed(list(enumerate(self.gpus))):
             on_gpus.insert(0, layers_on(gpu, end, end - first - gpus_before))
             end = on_gpus[0].layers.start
@@ -166,11 +166,12 @@ class Planner:
         """Fills the GPUs with layers. The CPU gets the rest, whether or not they fit."""
         chunk = min(chunk, self.limit) if self.gpus else chunk
         chunk = chunk if self.request.spec.is_causal else max(CHUNK, self.limit)  # a pass holds whole sequences
-        on_gpus = self.fill(lambda needs: self.device_holds(needs, least), chunk)
-        end = on_gpus[0].layers.start if on_gpus else len(self.request.spec.layers)
+        layers = self.request.layers
+        on_gpus = self.fill(lambda needs: self.device_holds(needs, least), chunk, layers.start)
+        on_cpu = range(layers.start, on_gpus[0].layers.start) if on_gpus else layers
         has_draft = self.request.draft is not None and not self.draft_on_gpu
         pinned = sum(gpu.pinned(chunk) for gpu in self.gpus)
-        return [self.ram.needs(range(end), chunk, has_draft=has_draft, pinned=pinned), *on_gpus]
+        return [self.ram.needs(on_cpu, chunk, has_draft=has_draft, pinned=pinned), *on_gpus]
 
     def recut(self, placement: list[Needs], holds: Callable[[Needs], bool]) -> list[Needs] | None:
         """Divides the GPUs' layers among them anew, so that each device `holds` its own. None if that is impossible."""
@@ -415,7 +416,7 @@ class Planner:
                 f"context={PAGE * shorter.pages}": len(self.place(shorter)[0].layers),
             }
             if remedies := [f"{count or 'none'} with {option}" for option, count in left.items() if count < cpu_layers]:
-                depth = len(self.request.spec.layers)
+                depth = len(self.request.layers)
                 yield f"The CPU runs {cpu_layers} of {depth} layers, and would run {', or '.join(remedies)}."
         elif not self.holds_a_layers_experts(stages):
             is_enough = self.options.kv_type != "Q8_0" and self.holds_a_layers_experts(

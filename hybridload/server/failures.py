@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from hybridload.errors import ContextError, HybridLoadError, OptionError, TemplateError, printable
+from hybridload.errors import ContextError, HybridLoadError, MachineLostError, OptionError, TemplateError, printable
 from hybridload.generation.completion import Completion
 from hybridload.generation.reply import Reply
 
@@ -123,6 +123,8 @@ class Explainer:
         message = self._without_paths(error)
         if isinstance(error, ContextError):
             return ApiError(400, message, code="context_length_exceeded")
+        if isinstance(error, MachineLostError):
+            return ApiError(503, message, reason=str(error))
         if not (isinstance(error, OptionError | TemplateError) or vars(error).get("option") == "image"):
             return ApiError(500, message, reason=str(error))
         option = getattr(error, "option", "messages" if isinstance(error, TemplateError) else None)

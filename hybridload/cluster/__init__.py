@@ -1,0 +1,1 @@
+"""Several machines: the calls to them through Ray, their stages, and the overlap of passes among them."""
