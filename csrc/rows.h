@@ -245,14 +245,21 @@ HL_ROW void run(const auto& row, const Center& op) {
 
 struct ApplyTemperature {
   Slot x;
-  float beta;
+  Constants<> bases, betas;
   int length;
-  HL_RECORD(ApplyTemperature, x, beta, length)
-  void check() const { require(length > 0, "a temperature needs a length"); }
+  HL_RECORD(ApplyTemperature, x, bases, betas, length)
+  void check() const {
+    require(length > 0, "a temperature needs a length");
+    require(bases.size == betas.size && (betas.size == 1 || betas.size == x.heads),
+            "a temperature is for all heads, or for each");
+  }
 };
 HL_ROW void run(const auto& row, const ApplyTemperature& op) {
-  const float scale = 1 + op.beta * log1pf(float(row.position() / op.length));
-  row.each(op.x, [&](int head, int column) { row.at(op.x, head)[column] *= scale; });
+  const float growth = log1pf(float(row.position() / op.length));
+  const int step = op.betas.size > 1;
+  row.each(op.x, [&](int head, int column) {
+    row.at(op.x, head)[column] *= op.bases[head * step] + op.betas[head * step] * growth;
+  });
 }
 
 struct Dot {

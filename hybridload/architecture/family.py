@@ -52,9 +52,19 @@ class GgufFields(Config):
         self.require(len(sizes) >= count, f"has {count} layers, but {len(sizes)} values of {key}")
         return (sizes + [1] * count)[:count]
 
+    def numbers_by_layer(self, key: str) -> list[Any]:
+        """Reads a setting that is listed for each layer or given once for all, unchecked. Its default is 0."""
+        value, count = self.get(key, 0.0), self.layer_count()
+        return value[:count] if isinstance(value, list) else [value] * count
+
+    def mlp_layer_types(self) -> list[str]:
+        """Tells by the tensors whether each layer is "dense" or "sparse"."""
+        layers = range(self.layer_count())
+        return ["dense" if f"blk.{layer}.ffn_down.weight" in self.tensors else "sparse" for layer in layers]
+
     def implied_head_width(self) -> int:
         """The width of a head where no key states it."""
-        return self.integer("embedding_length") // self.integer("attention.head_count")
+        return self.integer("embedding_length") // max(*self.by_layer("attention.head_count"), 1)
 
     def report_guess(self, text: str, *, is_known_release: bool = False) -> None:
         """Says what stands in for an absent key: a note if the file has a known release's shape, else a warning."""
@@ -76,6 +86,8 @@ class Family:
     defaults: Mapping[str, Any]  # for the fields that a config may leave out, as transformers has them
     naming: Naming = field(default_factory=Naming)
     aliases: Mapping[str, str] = field(default_factory=dict)  # usual config fields, and its own names for them
+    # Rewrites a release's config as transformers saves it, where aliases cannot. The values are not checked yet.
+    respell: Callable[[Mapping[str, Any]], Fields] = dict
     gguf_keys: Keys = field(default_factory=dict)  # beside the common ones in metadata.py
     # What the readers leave unread because it cannot change the result, beside the common ones in unread_settings.py.
     harmless_fields: tuple[str, ...] = ()
@@ -97,6 +109,7 @@ class Family:
     is_encoder: bool = False  # it only ever embeds or reranks, as BERT does
     head_required_in_gguf: bool = False  # llama.cpp wants a copy of a tied head
     wrapper_type: str | None = None  # the model_type of its multimodal model, if transformers has no other class for it
+    is_nested_in_wrapper: bool = True  # there, the names of its tensors begin with "model.language_model."
 
     def resembles(self, other: "Family") -> bool:
         """Whether one model may count as either, depending on its files."""

@@ -1,6 +1,7 @@
 """Translates between GGUF metadata and config.json."""
 
 import math
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -68,9 +69,10 @@ def _factors(fields: GgufFields, name: str) -> list[float]:
 def _from_divisors(divisors: list[float], theta: float, context: int) -> Fields:
     """Recovers Llama 3's scaling from the divisors that a GGUF keeps of it. Any others stay as a list."""
     frequencies, factor = base_frequencies(theta, 2 * len(divisors)), max(divisors)
-    for original in (8192, *(2**power for power in range(4, 21))):
-        if 1 < factor < 1e6 and np.allclose(llama3_divisors(frequencies, factor, 1, 4, original), divisors, rtol=1e-5):
-            settings = {"factor": factor, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    highs, originals = (4.0, 32.0), (8192, *(2**power for power in range(4, 21)))  # Step's high_freq_factor is 32
+    for high, original in product(highs, originals) if 1 < factor < 1e6 else ():
+        if np.allclose(llama3_divisors(frequencies, factor, 1, high, original), divisors, rtol=1e-5):
+            settings = {"factor": factor, "low_freq_factor": 1.0, "high_freq_factor": high}
             return {"rope_type": "llama3", **settings, "original_max_position_embeddings": original}
     lists = {"short_factor": divisors, "long_factor": divisors}
     return {"rope_type": "longrope", **lists, "factor": 1.0, "original_max_position_embeddings": context}
@@ -112,8 +114,16 @@ def window_from_gguf(fields: GgufFields) -> Fields:
     return {"layer_types": ["sliding_attention" if each else "full_attention" for each in slides]}
 
 
-def rope_from_gguf(fields: GgufFields) -> Fields:
-    """Turns a GGUF's RoPE keys and tensors into a config's rope_parameters."""
+def rope_from_gguf(fields: GgufFields, share: float = 1.0) -> Fields:
+    """Turns a GGUF's RoPE keys and tensors into a config's rope_parameters.
+
+    `share` is how much of the stated rotary width, and of the tensors, the architecture uses.
+    """
+
+    def factors(name: str) -> list[float]:
+        stored = _factors(fields, name)
+        return stored[: math.ceil(share * len(stored))]
+
     parameters = _renamed(fields, _ROPE)
     kind = fields.get("rope.scaling.type", "linear" if parameters.get("factor", 1) not in (0, 1) else "none")
     parameters["rope_type"] = "default" if kind == "none" else kind
@@ -121,13 +131,13 @@ def rope_from_gguf(fields: GgufFields) -> Fields:
     if fields.has("rope.scale_linear") and "factor" not in parameters:  # the oldest spelling
         parameters |= {"rope_type": "linear", "factor": fields.get("rope.scale_linear")}
     if any(name in fields.tensors for name in ROPE_TENSORS[1:]):
-        parameters |= {f"{n}_factor": _factors(fields, f"rope_factors_{n}.weight") for n in ("short", "long")}
+        parameters |= {f"{n}_factor": factors(f"rope_factors_{n}.weight") for n in ("short", "long")}
         parameters["rope_type"] = "longrope"
         parameters.setdefault("original_max_position_embeddings", context)
     elif ROPE_TENSORS[0] in fields.tensors:
         if parameters["rope_type"] != "default":
             fields.complain("scales RoPE in two ways at once", "Pass `config` with the original config.json.")
-        parameters |= _from_divisors(_factors(fields, ROPE_TENSORS[0]), fields.number("rope.freq_base", 1e4), context)
+        parameters |= _from_divisors(factors(ROPE_TENSORS[0]), fields.number("rope.freq_base", 1e4), context)
     if parameters["rope_type"] == "yarn":
         parameters |= _yarn_scale(fields)
     elif parameters["rope_type"] != "longrope":
@@ -135,7 +145,7 @@ def rope_from_gguf(fields: GgufFields) -> Fields:
     elif fields.has("rope.scaling.attn_factor"):
         parameters["attention_factor"] = fields.get("rope.scaling.attn_factor")
     width = fields.integer("attention.key_length", fields.implied_head_width()) or 1
-    if (rotary := fields.integer("rope.dimension_count", width, least=0)) != width:
+    if (rotary := int(share * fields.integer("rope.dimension_count", width, least=0))) != width:
         parameters["partial_rotary_factor"] = rotary_share(rotary, width)
     return parameters
 
@@ -187,8 +197,9 @@ def _rope_to_gguf(config: Config, spec: Spec) -> tuple[Fields, dict[str, Floats]
     keys: Fields = {"rope.freq_base": theta, "rope.dimension_count": width}
 
     def divisors(frequencies: tuple[float, ...]) -> Floats:
-        base = base_frequencies(theta, width)
-        return (base / np.maximum(frequencies, base / UNROTATED)).astype(np.float32)
+        """llama.cpp wants as many as the widest RoPE has pairs."""
+        base, padding = base_frequencies(theta, width), max(len(x.frequencies) for x in spec.ropes) - len(frequencies)
+        return np.append(base / np.maximum(frequencies, base / UNROTATED), [1] * padding).astype(np.float32)
 
     if kind in ("linear", "yarn"):
         original = fields.integer("original_max_position_embeddings", spec.context, most=MOST_POSITIONS)

@@ -70,6 +70,7 @@ class MtpModel(Spec):
     """An MTP layer as a model of its own: a fusion, one layer, a final norm and a head."""
 
     fusion: Fusion
+    reads_normalized: bool  # it takes, and gives, the hidden state after the final norm rather than before
 
     def add_layer_tensors(self, index: int, rows: LayerRows) -> None:
         self.fusion.add_tensors(rows)
@@ -95,6 +96,8 @@ class MtpSpec:
     count_field: str = "num_nextn_predict_layers"  # in a config
     keeps_streams: bool = False  # it reads the model's streams before they are merged, and has as many
     norm_by_stream: bool = False
+    reads_normalized: bool = True  # see `MtpModel`; streams never are
+    has_own_head: bool = False  # its output matrix was trained apart, and is no copy of the model's
     needs_side_file: bool = False  # one of its GGUF names is also the model's
 
     def spec(self, config: Config, model: Spec) -> MtpModel | None:
@@ -102,4 +105,5 @@ class MtpSpec:
         if not (layer := self.layer(config, model)):
             return None
         spec = replace(model, layers=(layer,), tied=False, merge=model.merge if self.keeps_streams else None)
-        return MtpModel(**vars(spec), fusion=Fusion(spec.streams, self.norm_by_stream))
+        fusion = Fusion(spec.streams, self.norm_by_stream)
+        return MtpModel(**vars(spec), fusion=fusion, reads_normalized=self.reads_normalized and not spec.merge)

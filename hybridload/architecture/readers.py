@@ -100,6 +100,28 @@ def experts(config: Config, width_field: str, *, renormalize: bool, gating: Gati
     return Experts(count, expert, Router(top_k, renormalize))
 
 
+def sigmoid_experts(config: Config, scale_field: str) -> Experts:
+    """Reads routed experts that are chosen by sigmoid and a bias, and whose weights sum to a scale."""
+    block = experts(config, "moe_intermediate_size", renormalize=True)
+    router = replace(block.router, scoring="sigmoid", choice_bias=True, scale=config.number(scale_field, 1.0))
+    return replace(block, router=router)
+
+
+def swiglu_limits(config: Config, name: str) -> list[float]:
+    """Reads a list with each layer's limit for `clamped`, which may go on for MTP layers. 0 and null are no limit."""
+    count = layer_count(config)
+    listed = config.get(name, None) or [0] * count
+    if not (isinstance(listed, list) and len(listed) >= count):
+        config.complain(f"has {name} = {listed!r:.60}, which should have a number for each of its {count} layers")
+        listed = [0] * count
+    return [config.section({name: each}).number(name, 0, zero=True) for each in listed[:count]]
+
+
+def clamped(block: FeedForward, limit: float) -> FeedForward:
+    """Clamps an MLP's values, and its gate after the SiLU, unless the limit is 0."""
+    return replace(block, gating=Gating("silu_then_clamp", limit=limit)) if limit else block
+
+
 def model(config: Config, layer_at: Callable[[int], Layer]) -> Spec:
     """Reads the sizes of a whole model, whose layers `layer_at` gives by their index."""
     return Spec(

@@ -23,6 +23,10 @@ class Temperature:
     beta: float
     length: int
 
+    def apply(self, scope: LayerScope, queries: Slot) -> None:
+        """Records that, in place."""
+        scope.ops.emit(ApplyTemperature(queries, (1.0,), (self.beta,), self.length))
+
 
 @dataclass(frozen=True)
 class Attention(Block):
@@ -39,6 +43,7 @@ class Attention(Block):
     qk_norm: Literal["head", "whole"] | None = None
     sinks: bool = False
     gated: bool = False  # each query head is followed by a gate for that head's output
+    head_gates: bool = False  # a matrix of its own gives one gate for each head's output
     value_norm: bool = False  # without weights
     values_from_keys: bool = False  # as they are before their norm and RoPE
     temperature: Temperature | None = None
@@ -89,6 +94,8 @@ class Attention(Block):
             rows.store("hf", f"self_attn.qkv_proj.{kind}", parts, usual=naming.fused)
             rows.store("gguf", f"attn_qkv.{kind}", parts, joined(parts, orders), usual=naming.fused)
         rows.linear("attn_output", "self_attn.o_proj", rows.hidden, self.heads * width, self.output_bias)
+        if self.head_gates:
+            rows.linear("attn_gate", "self_attn.g_proj", self.heads, rows.hidden)
         if self.qk_norm:
             for x in "qk":
                 rows.norm(f"attn_{x}_norm", f"self_attn.{x}_norm", width * (heads[x] if self.qk_norm == "whole" else 1))
@@ -100,11 +107,9 @@ class Attention(Block):
     def forward(self, scope: LayerScope, x: Slot) -> Slot:
         ops, head_dim, rule = scope.ops, self.head_dim, self.infllm
         selection = self.indexer.select(scope, x) if self.indexer else None
-        if self.values_from_keys:
-            queries, keys = scope.linear(x, "attn_q", "attn_k")
-            values = keys
-        else:
-            queries, keys, values = scope.linear(x, "attn_q", "attn_k", "attn_v")
+        names = ["attn_q", "attn_k", *["attn_v"] * (not self.values_from_keys), *["attn_gate"] * self.head_gates]
+        products = dict(zip(names, scope.linear(x, *names)))
+        queries, keys, values = products["attn_q"], products["attn_k"], products.get("attn_v", products["attn_k"])
         if self.qk_norm == "whole":
             queries, keys = scope.norm(queries, "attn_q_norm"), scope.norm(keys, "attn_k_norm")
         with_gates = queries.split(self.heads)
@@ -120,7 +125,7 @@ class Attention(Block):
         if self.given_angles:
             self._rotate_by_given(scope, queries, keys)
         if self.temperature:
-            ops.emit(ApplyTemperature(queries, self.temperature.beta, self.temperature.length))
+            self.temperature.apply(scope, queries)
         if rule and not rule.use_nope:
             selection = self._select_blocks(scope, rule, queries, keys, values)
         if self.causal:
@@ -132,6 +137,8 @@ class Attention(Block):
             mixed = ops.attend_both_ways(queries, keys, values, self.scale)
         if self.gated:
             ops.gate(mixed, with_gates.columns(head_dim, 2 * head_dim), "sigmoid")
+        if self.head_gates:
+            ops.gate(mixed, products["attn_gate"].split(self.heads), "sigmoid")
         return scope.linear(mixed, "attn_output")[0]
 
     def _rotate_by_given(self, scope: LayerScope, *values: Slot) -> None:
@@ -231,7 +238,7 @@ class LatentAttention(Block):
             (queries,) = scope.linear(queries, "attn_q_b")
         queries = queries.split(self.heads)
         if self.temperature:
-            ops.emit(ApplyTemperature(queries, self.temperature.beta, self.temperature.length))
+            self.temperature.apply(scope, queries)
         rotary_queries = queries.columns(nope, nope + self.qk_rope_head_dim)
         rotary_key = compressed.columns(rank, rank + self.qk_rope_head_dim)
         if self.rope:

@@ -200,6 +200,13 @@ def stacked_experts(rows: LayerRows, parts: Mapping[str, Part]) -> None:
     rows.store("hf", "mlp.experts.down_proj", [parts["down.weight"]])
 
 
+def stacked_by_matrix(rows: LayerRows, parts: Mapping[str, Part]) -> None:
+    """Names the experts as a stack each for gate, up and down. It is for `Naming.expert_rows`."""
+    _one_by_one(rows, parts)
+    for name, part in parts.items():
+        rows.store("hf", "mlp.experts." + name.replace(".", "_proj."), [part])
+
+
 def _one_by_one(rows: LayerRows, parts: Mapping[str, Part]) -> None:
     for name, part in parts.items():
         rows.store("hf", "mlp.experts.{}." + name.replace(".", "_proj."), [part])

@@ -96,8 +96,9 @@ def from_config(
     `derived` is the family, if the config is our translation of a GGUF's keys, which are accounted for already.
     """
     overrides, given = overrides or {}, _text_part(config)
-    values = with_overrides(given, overrides)
-    identity = Identity(f"{origin}, with its overrides," if overrides else origin, values, _family_of(values, derived))
+    family = _family_of({**given, **overrides}, derived)
+    values = with_overrides(family.respell(given) if family else given, overrides)
+    identity = Identity(f"{origin}, with its overrides," if overrides else origin, values, family)
     if not identity.family:
         remedy = "A GGUF of it may run with backend='llama.cpp'."
         reason = _unknown_family(origin, "model_type", values.get("model_type"), remedy)

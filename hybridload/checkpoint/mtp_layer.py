@@ -37,11 +37,12 @@ def mtp_in(source: Source, model: Assembly) -> Assembly | None:
     given: dict[Convention, dict[str, str]] = {"hf": {**family.mtp.hf}, "gguf": {**family.mtp.gguf}}
     names = {kind: {old: new.format(layers) for old, new in each.items()} for kind, each in given.items()}
     table = build_table(spec, family.mtp.naming or family.naming).renamed(names)
-    table.optional |= {EMBEDDING, HEAD}
+    copies = {EMBEDDING} if family.mtp.has_own_head else {EMBEDDING, HEAD}
+    table.optional |= copies
     beginnings = tuple(names[source.convention].values())
     own = {name: tensor for name, tensor in source.tensors.items() if name.startswith(beginnings)}
     match = match_tensors(source, own, table)
-    for part in (EMBEDDING, HEAD):  # copies of the model's, which a converter may have padded otherwise
+    for part in copies:  # a converter may have padded them otherwise than the model's own
         if (copy := match.tensor_map[part][0]) and copy.tensor.shape != copy.entry.shape:
             match.tensor_map[part] = [None]
     entries = validation.stored_entries(match.tensor_map)

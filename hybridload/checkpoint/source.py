@@ -27,6 +27,7 @@ _OTHER_MODALITIES = re.compile(
     r"(model\.)?(vision_tower|vision_model|vision_embedder|visual|multi_modal_projector|mm_projector"
     r"|connector|linear_proj|audio_tower|embed_vision|embed_audio)\."
     r"|vision\.|aligner\.|image_"  # DeepSeek-V4's
+    r"|vit_large_projector\."  # Step's
 )
 _KINDS = {"adapter": "an adapter", "mmproj": "a vision projector", "imatrix": "an importance matrix"}
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -125,7 +125,10 @@ def _wrapper(checkpoint: Checkpoint, tower: Tower | None) -> Wrapper | None:
     assert family is not None
     if tower:
         return tower.config.family.wrappers[family.name]
-    return Wrapper(family.wrapper_type, family.class_name) if family.wrapper_type else None
+    if not family.wrapper_type:
+        return None
+    wrapper = Wrapper(family.wrapper_type, family.class_name)
+    return wrapper if family.is_nested_in_wrapper else replace(wrapper, text_names={})
 
 
 def _entries(checkpoint: Checkpoint, wrapper: Wrapper | None) -> list[Entry]:

@@ -114,6 +114,12 @@ def _skeleton(checkpoint: Checkpoint, name_or_path: str, dtype: torch.dtype, att
             "Use hybridload.load, or load_into.",
             path=name,
         )
+    if family.wrapper_type:
+        raise UnsupportedError(
+            f"{name} is a {family.name}, for which transformers has no class without the vision model. "
+            "Use hybridload.load.",
+            path=name,
+        )
     fields = {field: value for field, value in checkpoint.config.items() if not _DROPPED.fullmatch(field)}
     fields |= {"architectures": [family.class_name], "tie_word_embeddings": checkpoint.parts.tied}
     try:

@@ -245,10 +245,11 @@ class Center(Operation):
 
 @dataclass(frozen=True)
 class ApplyTemperature(Operation):
-    """Multiplies x by 1 + beta * ln(1 + position // length)."""
+    """Multiplies x by base + beta * ln(1 + position // length). All heads have the same two, or each has its own."""
 
     x: Slot
-    beta: float
+    bases: Constants
+    betas: Constants
     length: int
 
 

@@ -49,6 +49,7 @@ class Naming:
     # The beginnings of usual names within a layer, and the family's own. The longest that matches is replaced.
     hf: Mapping[str, str] = field(default_factory=dict)
     gguf: Mapping[str, str] = field(default_factory=dict)
+    reads_usual_names: bool = False  # beside its own; transformers has those in memory, and may save them
     # Stores routed experts for safetensors, if not one by one. It gets their parts by name, such as "up.weight".
     expert_rows: Callable[["LayerRows", Mapping[str, Part]], None] | None = None
     shapes: Mapping[str, Shape] = field(default_factory=dict)  # by usual name, with -1 for the length of a vector
@@ -105,8 +106,10 @@ class LayerRows:
         """Adds a name under which a format may store these parts. See `Table.store`."""
         if name in self.naming.shapes:
             shape = tuple(parts[0].rows if size == -1 else size for size in self.naming.shapes[name])
-        own = self._prefixes[convention] + self.naming.own(convention, name)
-        self._table.store(convention, own, parts, transform, usual=usual, shape=shape)
+        prefix, own = self._prefixes[convention], self.naming.own(convention, name)
+        self._table.store(convention, prefix + own, parts, transform, usual=usual, shape=shape)
+        if self.naming.reads_usual_names and own != name:
+            self._table.store(convention, prefix + name, parts, transform, usual=False, shape=shape)
 
     def in_memory(self, name: str, parts: Sequence[Part]) -> None:
         """Adds a name that transformers may give the parts once it has loaded them, with or without renames."""

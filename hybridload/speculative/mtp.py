@@ -26,11 +26,12 @@ _OTHER_DRAFTS = "Use another `draft`: 'ngram', an Eagle3 head or a smaller model
 
 
 class MtpDraft(HeadDraft):
-    """An MTP layer, which reads the model's last hidden state, and uses the model's embedding and output matrix."""
+    """An MTP layer, which reads the model's last hidden state, and borrows the embedding and head that it lacks."""
 
     def __init__(self, parts: Parts, target: Target) -> None:
         token_ids = np.arange(tokens_in_use(parts.spec.vocabulary, target.checkpoint))
-        aux_layers = (final_aux_layer(target.parts.spec, normalized=parts.spec.merge is None),)
+        assert isinstance(parts.spec, MtpModel)
+        aux_layers = (final_aux_layer(target.parts.spec, normalized=parts.spec.reads_normalized),)
         super().__init__(parts, token_ids, target, aux_layers)
 
     def _record(self, parts: Parts) -> list[tuple[Program, Program]]:
@@ -38,16 +39,14 @@ class MtpDraft(HeadDraft):
 
 
 def record_mtp(spec: Spec, table: Table) -> tuple[Program, Program]:
-    """Records the layer's lookup and forward pass, whose output has the form of its input.
-
-    That is the streams as they leave a layer if the model has several, and else the state after the final norm.
-    """
+    """Records the layer's lookup and forward pass, whose output has the form of its input."""
     assert isinstance(spec, MtpModel)
     decoder = Decoder(spec, table, range(1))
     embedded, x = decoder.ops.input(spec.hidden + spec.state_width).cut(spec.hidden, spec.state_width)
     x, _ = decoder.run_layers(spec.fusion.forward(decoder.scope(0), embedded, x), ())
     decoder.logits(normalized := decoder.for_head(x))
-    return record_lookup(table, spec.state_width), decoder.ops.program(x if spec.merge else normalized, logit_rows=True)
+    output = normalized if spec.reads_normalized else x
+    return record_lookup(table, spec.state_width), decoder.ops.program(output, logit_rows=True)
 
 
 def _check_family(model: Assembly) -> None:
@@ -84,7 +83,8 @@ def _to_run(mtp: Assembly) -> Parts:
     if mtp.findings.problems:
         problems = [*mtp.findings.problems, f"Use the files that belong to this model. Or: {_OTHER_DRAFTS}"]
         raise ValidationError.of(mtp.name, problems, option="draft")
-    return Checkpoint(mtp).parts.without(EMBEDDING, HEAD)
+    family, parts = mtp.identity.family, Checkpoint(mtp).parts.without(EMBEDDING)
+    return parts if family and family.mtp and family.mtp.has_own_head else parts.without(HEAD)
 
 
 def find_mtp(model: Assembly, revision: str | None, *, headers_only: bool = False) -> Parts:

@@ -151,6 +151,18 @@ _DSML = Dialect(
 )
 _MISTRAL = Dialect("[TOOL_CALLS]$name[ARGS]$arguments", past_id="$id", thinking=("[THINK]", "[/THINK]"))
 
+
+def _hy3(suffix: str) -> Dialect:
+    """Hy3's notation. The release ends each tag in a suffix, which its preview has not."""
+    return Dialect(
+        f"<tool_call{suffix}>$name<tool_sep{suffix}>\n$arguments</tool_call{suffix}>\n",
+        opening=f"<tool_calls{suffix}>\n",
+        closing=f"</tool_calls{suffix}>",
+        parameter=_GLM.parameter.replace(">", f"{suffix}>"),
+        thinking=(f"<think{suffix}>", f"</think{suffix}>"),
+    )
+
+
 DIALECTS = {
     "Hermes": Dialect(f"<tool_call>\n{_OBJECT}\n</tool_call>", separator="\n"),
     "Hermes, as a list": Dialect(_OBJECT, opening="<tool_call>[", separator=", ", closing="]</tool_call>"),
@@ -177,6 +189,8 @@ DIALECTS = {
     ),
     "DeepSeek-V3.2": _DSML,
     "DeepSeek-V4": replace(_DSML, opening="<｜DSML｜tool_calls>\n", closing="</｜DSML｜tool_calls>"),
+    "Hy3": _hy3(":opensource"),
+    "Hy3 preview": _hy3(""),
     "Kimi-K2": Dialect(
         "<|tool_call_begin|>functions.$name:$number<|tool_call_argument_begin|>$arguments<|tool_call_end|>",
         opening="<|tool_calls_section_begin|>",

@@ -107,7 +107,7 @@ RULES = (
         ),
     ),
     SplitRule(
-        ("deepseek-v3", "joyai-llm"),
+        ("deepseek-v3", "joyai-llm", "hunyuan-dense"),
         (
             _THREE_DIGITS,
             r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+",

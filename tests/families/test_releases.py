@@ -13,6 +13,7 @@ from support import tiny as tiny_models
 from support.converting import convert
 from support.exercising import refusal
 from support.feeding import fed, logits_of
+from support.mtp import with_mtp
 from support.ollama import Blob
 from support.peer import llama_cpp_logits
 from support.releases import RELEASES
@@ -42,6 +43,9 @@ SHORTER = {
     "gemma4": {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8},
     "deepseek_v32": _ONE_SPARSE_LAYER,
     "glm_moe_dsa": {**_ONE_SPARSE_LAYER, "indexer_types": ["full"]},
+    "hy_v3": {"expert_hidden_dim": 32},
+    "step3p5": {"moe_num_experts": 16, "share_expert_dim": 32, "moe_layers_enum": "1", "sliding_window": 8}
+    | {name: each[:5] for name, each in RELEASES["step3p5"]["text_config"].items() if isinstance(each, list)},
     "nemotron_h_moe": {"num_hidden_layers": 3, "hybrid_override_pattern": "M*E"},
     "kimi_linear": {
         "linear_attn_config": RELEASES["kimi_linear"]["linear_attn_config"]
@@ -54,6 +58,7 @@ VISION = {
     | {"hidden_size": 16, "intermediate_size": 16, "position_embedding_size": 16, "patch_size": 2},
     "mistral3": {"model_type": "pixtral", "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
     | {"hidden_size": 16, "intermediate_size": 16, "image_size": 8, "patch_size": 2},
+    "step3p7": {"layers": 1, "heads": 2, "width": 16, "image_size": 8, "patch_size": 2},
     "qwen3_vl": {"depth": 1, "num_heads": 2, "hidden_size": 16, "intermediate_size": 16, "patch_size": 2}
     | {"out_hidden_size": 64, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
 }
@@ -123,6 +128,12 @@ def test_experts_stream_from_disk_as_the_release_stacks_them(release, family):
     assert_same_bits(release(family).folder, 0.9)
 
 
+@pytest.mark.parametrize("form", ["folder", "gguf"])
+@pytest.mark.parametrize("family", ["step3p5", "hy_v3"])
+def test_experts_stream_from_disk_under_the_familys_own_names(tiny, family, form):
+    assert_same_bits(getattr(tiny(family, num_hidden_layers=5, moe_intermediate_size=256), form), 0.6)
+
+
 @pytest.mark.parametrize(
     ("family", "template", "ending"),
     [
@@ -132,6 +143,8 @@ def test_experts_stream_from_disk_as_the_release_stacks_them(release, family):
         ("nemotron_h_moe", "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "Hello<|im_end|>\n<|im_start|>assistant\n<think>\n"),
         ("glm4_moe_lite", "GLM-4.7-Flash", "<|user|>Hello<|assistant|><think>"),
         ("ministral3", "mistralai-Ministral-3-14B-Reasoning-2512", "[/SYSTEM_PROMPT][INST]Hello[/INST]"),
+        ("step3p5", "StepFun3.5-Flash", "Hello<|im_end|>\n<|im_start|>assistant\n<think>\n"),
+        ("hy_v3", "tencent-Hy3", "Hello<｜hy_Assistant:opensource｜><think:opensource></think:opensource>"),
         ("minimax_m2", "MiniMax-M2", "]~b]user\nHello[e~[\n]~b]ai\n<think>\n"),
     ],
 )
@@ -239,6 +252,13 @@ def test_minimax_in_fp8(tiny, tmp_path):
         ("minimax_m2", "rotary_dim", 4),
         ("qwen3_vl_moe", "norm_topk_prob", False),
         ("mistral4", "scoring_func", "sigmoid"),
+        ("step3p5", "moe_router_activation", "softmax"),
+        ("step3p5", "sink", True),
+        ("step3p5", "yarn_only_types", ["full_attention", "sliding_attention"]),
+        ("step3p5", "rope_theta", [500.0, 50.0, 5.0]),
+        ("step3p5", "partial_rotary_factors", [0.5, 1.0, 0.5]),
+        ("step3p5", "swiglu_limits", [0.0, -1.0, 0.0]),
+        ("hy_v3", "route_norm", False),
     ],
 )
 def test_a_variant_that_transformers_would_misread_is_refused(tiny, tmp_path, family, name, value):
@@ -313,3 +333,41 @@ def test_a_converted_qwen3_vl_gguf_keeps_what_images_need(tiny, tmp_path):
     path = changed(tiny("qwen3_vl"), tmp_path, {"n_deepstack_layers": 1})
     keys = GgufContents(convert(path, tmp_path / "again.gguf", type="Q8_0")).keys
     assert (keys["qwen3vl.n_deepstack_layers"], keys["qwen3vl.rope.dimension_sections"]) == (1, [3, 3, 2, 0])
+
+
+def test_steps_rope_scaling_is_recovered_from_a_gguf(release):
+    with hybridload.open(release("step3p5").gguf) as checkpoint:
+        rope = checkpoint.config["rope_parameters"]["full_attention"]
+    assert rope.items() >= RELEASES["step3p5"]["text_config"]["rope_scaling"].items()
+
+
+def test_step_runs_as_transformers_saves_it_and_keeps_its_lists_fit_for_one_mtp_layer(tiny, release, tmp_path):
+    model = release("step3p5")
+    assert_close(logits_of(model.save(tmp_path / "saved", save_original_format=False)), model.logits())
+    path = with_mtp(tiny, "step3p5", tmp_path / "hf") / "config.json"
+    longer = {name: each + each[-1:] * 2 for name, each in json.loads(path.read_text()).items() if type(each) is list}
+    edit_json(path, **longer | {"architectures": ["Step3p5ForCausalLM"], "num_nextn_predict_layers": 3})
+    text = transformers.AutoConfig.from_pretrained(convert(path.parent, tmp_path / "converted")).text_config
+    assert (len(text.layer_types), text.mtp_layer_types, text.num_nextn_predict_layers) == (3, ["sliding_attention"], 1)
+
+
+def test_step_in_fp8_has_a_grid_of_scales_for_each_stack(tiny, tmp_path):
+    model = tiny("step3p5")
+    with (
+        edited_safetensors(model.copy(tmp_path / "fp8")) as packed,
+        edited_safetensors(model.copy(tmp_path / "plain")) as plain,
+    ):
+        for name in [name for name in packed if packed[name].ndim == 3]:
+            scales = torch.nn.functional.max_pool2d(packed[name].float().abs(), 32) / 448
+            spread = scales.repeat_interleave(32, 1).repeat_interleave(32, 2)
+            packed[name], packed[f"{name}_scale_inv"] = (packed[name] / spread).to(torch.float8_e4m3fn), scales
+            plain[name] = packed[name].float() * spread
+    edit_json(tmp_path / "fp8/config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+    assert_close(logits_of(tmp_path / "fp8"), with_weights(model, tmp_path / "plain"))
+
+
+def test_a_hy3_gguf_from_before_llama_cpp_had_it_names_the_routers_bias_as_others_do(tiny, tmp_path):
+    contents = GgufContents.cached(tiny("hy_v3").gguf)
+    contents.tensors = {name.replace("probs_b", "probs_b.bias"): each for name, each in contents.tensors.items()}
+    assert "blk.1.exp_probs_b.bias" in contents.tensors
+    assert_close(logits_of(contents.write(tmp_path / "early.gguf")), tiny("hy_v3").logits())

@@ -55,7 +55,9 @@ def test_it_drafts_for_a_model_with_an_adapter(tiny, tmp_path, monkeypatch):
     assert drafted_rounds(folder, monkeypatch, lora=adapter.folder)  # which also compares with the plain reply
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "glm5_next", "qwen4_exp", "deepseek_v4", "nemotron_h_moe"])
+@pytest.mark.parametrize(
+    "family", ["deepseek_v3", "glm5_next", "qwen4_exp", "deepseek_v4", "nemotron_h_moe", "step3p5"]
+)
 def test_it_comes_back_unchanged_from_a_gguf(tiny, family, tmp_path):
     folder = with_mtp(tiny, family, tmp_path / "hf")
     hybridload.convert(folder, tmp_path / "model.gguf", threads=1)

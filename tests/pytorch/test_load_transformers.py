@@ -17,7 +17,9 @@ from hybridload.integrations.torch_modules import PackedWeight
 
 IDS = torch.tensor([TOKEN_IDS])
 IN_TRANSFORMERS = [
-    family for family in FAMILIES if family not in ("minicpm", "kimi_k3", "kimi_k31", *hyper_connected.SETTINGS)
+    family
+    for family in FAMILIES
+    if family not in ("minicpm", "kimi_k3", "kimi_k31", "step3p5", *hyper_connected.SETTINGS)
 ]
 # Nothing in these files tells the families apart.
 CLASS_OF_GGUF = {("mistral", "gguf"): "LlamaForCausalLM", ("glm4_moe_lite", "gguf"): "DeepseekV3ForCausalLM"}

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 import shutil
 
 import gguf
@@ -43,7 +44,9 @@ def test_an_overlay_from_the_other_format(tiny, family, main, second):
     tree = "backbone" if family.startswith("nemotron") else "model"
     overlay = dict.fromkeys([f"{tree}.layers.0.*", "output_norm.weight"], getattr(other, second))
     logits = logits_of(getattr(first, main), overlay=overlay)
-    assert_close(logits, blend(first, other, lambda name: name.startswith(("model.layers.0.", "model.norm"))))
+    assert_close(
+        logits, blend(first, other, lambda name: re.match(r"model\.(language_model\.)?(layers\.0\.|norm)", name))
+    )
 
 
 def test_queries_and_keys_from_different_formats_still_meet(tiny):

@@ -33,6 +33,8 @@ TEMPLATES = {
     "moonshotai-Kimi-K2": "<|im_end|>",
     "Kimi-K3": "<|end_of_msg|>",
     "inclusionai-ling-3.0-flash": "<|role_end|>",
+    "StepFun3.5-Flash": "<|im_end|>",
+    "tencent-Hy3": "<｜hy_eos:opensource｜>",
     "MiniMax-M1": "<end_of_sentence>",
     "MiniMax-M2": "[e~[",
     "Mistral-Small-3.2-24B-Instruct-2506": "</s>",
@@ -45,6 +47,7 @@ TEMPLATES = {
 }
 _MARKER = re.compile(
     r'<\|[\w"]+\|?>|<\w+\|>|<｜(?!DSML)[^<>]+｜>|｜DSML｜|\[/?[A-Z_]{4,}\]|</?(?:think|(?:minimax:)?tool_call|arg_key|arg_value)>'
+    r"|</?\w+:opensource>"
 )
 _CHANNELS = ["<|start|>", "<|end|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|call|>", "<|return|>"]
 
@@ -70,7 +73,8 @@ def real_tokenizer(llama_cpp_source, name, with_controls):
     """gpt-oss's channels and Kimi-K3's brackets are always tokens."""
     template = (llama_cpp_source / "models/templates" / f"{name}.jinja").read_text(encoding="utf-8")
     with_controls |= name == "Kimi-K3"
-    controls = _CHANNELS if "gpt-oss" in name else sorted(_MARKER.findall(template)) if with_controls else ()
+    spelt = template.replace("{}", ":opensource") if "Hy3" in name else template
+    controls = _CHANNELS if "gpt-oss" in name else sorted(_MARKER.findall(spelt)) if with_controls else ()
     return byte_tokenizer(template, tuple(controls))
 
 
@@ -94,7 +98,7 @@ def written_by_template(tokenizer, end, question, tools, calls):
     prompt, whole = (text.partition(question["content"])[2] for text in (prompt, whole))
     shared = next((i for i, (a, b) in enumerate(zip(prompt, whole)) if a != b), len(prompt))
     reply = whole[len(re.sub("<[^>]*$", "", whole[:shared])) :]  # they may part within a tag
-    return re.sub(rf"^\s*(<think>)?\s*</think>|^{re.escape(XTML.thinking[1])}", "", reply.partition(end)[0])
+    return re.sub(rf"^\s*(<think[:\w]*>)?\s*</think[:\w]*>|^{re.escape(XTML.thinking[1])}", "", reply.partition(end)[0])
 
 
 def read_reply(tokenizer, tool_config, reply, prompt="<|start|>assistant", stop=()):

@@ -26,6 +26,14 @@ def _like_deepseek(model, layer, *, copies):
     return {at.format(layer): at, **shared}, {at + name: shape for name, shape in own.items()}
 
 
+def _with_own_ending(layer, shapes):
+    at = "model.layers.{}."
+    own = {"enorm": _NORM, "hnorm": _NORM, "eh_proj": _JOINING, **shapes}
+    return {at.format(layer): at}, {at + name: shape for name, shape in own.items()}
+
+
+_STEP_MLP = {"mlp.gate_proj": (128, 64), "mlp.up_proj": (128, 64), "mlp.down_proj": (64, 128)}
+_STEP_HEAD = {"transformer.shared_head.norm": _NORM, "transformer.shared_head.output": (320, 64)}
 _QWEN = (
     {"model.layers.3.": "mtp.layers.0."},
     {"mtp.pre_fc_norm_embedding": _NORM, "mtp.pre_fc_norm_hidden": _NORM, "mtp.fc": _JOINING, "mtp.norm": _NORM},
@@ -38,6 +46,8 @@ _LAYERS = {
     "glm4_moe_lite": _like_deepseek("model", 1, copies=True),
     "glm_moe_dsa": _like_deepseek("model", 1, copies=False),
     "glm5_next": _like_deepseek("model.language_model", 1, copies=False),
+    "hy_v3": _with_own_ending(1, {"final_layernorm": _NORM}),
+    "step3p5": _with_own_ending(1, _STEP_MLP | _STEP_HEAD),
     "qwen3_next": _QWEN,
     "qwen3_5": _QWEN,
     "qwen3_5_moe": _QWEN,
@@ -82,6 +92,8 @@ def mtp_tensors(family, tensors, layers):
         noise = torch.randn(shape, generator=generator)
         values = 1 + 0.3 * noise if len(shape) == 1 else noise / math.sqrt(shape[1])
         own[f"{name.format(layers)}.weight"] = values.bfloat16()
+    if family == "step3p5":  # its layer is dense
+        return {name: each for name, each in own.items() if ".moe." not in name and "share_expert" not in name}
     if family == "glm5_next":  # its layer has no streams
         return {name: each for name, each in own.items() if "hc_" not in name and "_hc." not in name}
     if (
@@ -98,6 +110,10 @@ def with_mtp(tiny, family, folder):
         tensors |= mtp_tensors(family, tensors, tiny(family).reference.config.num_hidden_layers)
     config = json.loads(path.read_text()) | {"num_nextn_predict_layers": 1}
     config |= {"compress_ratios": [*config["compress_ratios"], 0]} if family == "deepseek_v4" else {}
+    if family == "step3p5":  # its lists go on
+        config |= {name: [*config[name], config[name][1]] for name in ("layer_types", "rope_theta")}
+        config |= {name: [*config[name], 0.0] for name in ("swiglu_limits", "swiglu_limits_shared")}
+        config["partial_rotary_factors"].append(1.0)
     path.write_text(json.dumps(config))
     return folder
 

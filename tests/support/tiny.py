@@ -16,7 +16,7 @@ import transformers
 from safetensors.torch import load, save_file
 
 import hybridload
-from support import hyper_connected, kimi_k3
+from support import hyper_connected, kimi_k3, text_only
 from support.routing import ReferenceLogits
 
 transformers.logging.set_verbosity_error()
@@ -159,6 +159,21 @@ DISTINCT_FAMILIES = {
         "moe_latent_size": 32,
         "routed_scaling_factor": 1.5,
     },
+    "step3p5": {
+        "num_hidden_layers": 3,
+        "head_dim": 32,
+        "num_attention_heads": 4,
+        "attention_other_setting": {"num_attention_heads": 6},
+        "sliding_window": 8,
+        "rope_scaling": {name: value for name, value in LLAMA3.items() if name != "rope_theta"},
+        "moe_num_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "share_expert_dim": 96,
+        "moe_router_scaling_factor": 1.5,
+        "norm_expert_weight": True,
+        "rms_norm_eps": 0.01,
+    },
     "kimi_linear": {
         **{name: value for name, value in _LATENT.items() if name not in ("rope_parameters", "n_routed_experts")},
         "num_experts": 8,
@@ -169,6 +184,15 @@ DISTINCT_FAMILIES = {
 # A family that brings no new block goes here, where it meets only the tests of names, fields, keys and layouts.
 FAMILIES = DISTINCT_FAMILIES | {
     "glm4_moe_lite": {**_LATENT, "q_lora_rank": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
+    "hy_v3": {
+        **_QWEN_EXPERTS,
+        "num_hidden_layers": 3,
+        "head_dim": 16,
+        "num_shared_experts": 2,
+        "router_scaling_factor": 1.5,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+        "rms_norm_eps": 0.01,
+    },
     "minimax_m2": {**_STACKED, "head_dim": 16, "rotary_dim": 8, "scoring_func": "sigmoid"},
     "qwen3_vl": {"head_dim": 16, "tie_word_embeddings": True, "rope_parameters": _VL_ROPE},
     "qwen3_vl_moe": {**_QWEN_EXPERTS, "head_dim": 16, "norm_topk_prob": True, "rope_parameters": _VL_ROPE},
@@ -294,6 +318,8 @@ def auto_class(config):
         return hyper_connected.Glm5NextForCausalLM
     if hasattr(config, "attn_res_block_size"):
         return kimi_k3.KimiK3ForCausalLM
+    if config.model_type in text_only.CLASSES:
+        return text_only.CLASSES[config.model_type]
     return (
         transformers.AutoModelForPreTraining if config.model_type == "mistral4" else transformers.AutoModelForCausalLM
     )
@@ -381,7 +407,24 @@ def _kinds_of_layers(family, count):
         numbers, sizes = range(1, count + 1), {"num_heads": 8, "head_dim": 16, "short_conv_kernel_size": 4}
         sizes |= kimi_k3.LINEAR if family != "kimi_linear" else {}
         return {"linear_attn_config": {**sizes, "kda_layers": [*numbers[::2]], "full_attn_layers": [*numbers[1::2]]}}
+    if family == "step3p5":  # the limits are low enough to matter, and the dense layer has one too
+        slides = [layer % 3 > 0 for layer in range(count)]
+        return {
+            "layer_types": ["sliding_attention" if each else "full_attention" for each in slides],
+            "rope_theta": [50.0 if each else 500.0 for each in slides],
+            "partial_rotary_factors": [1.0 if each else 0.5 for each in slides],
+            "moe_layers_enum": ",".join(map(str, range(1, count))),
+            "swiglu_limits": ([0.0, 0.0, 0.75] * count)[:count],
+            "swiglu_limits_shared": ([1.0, 0.5, 0.0] * count)[:count],
+        }
     return {}
+
+
+def _respell_as_step(path, settings):
+    """As the release has its config, which alone llama.cpp's converter reads."""
+    names = {"num_key_value_heads": "num_attention_groups", "num_experts_per_tok": "moe_top_k"}
+    fields = {names.get(name, name): value for name, value in settings.items()}
+    path.write_text(json.dumps({"model_type": "step3p5", "architectures": ["Step3p5ForCausalLM"], **fields}))
 
 
 def build(family, root, seed=0, **changes):
@@ -402,6 +445,8 @@ def build(family, root, seed=0, **changes):
         _respell_as_minicpm(model.folder / "config.json", config)
     elif family.startswith("kimi"):
         _respell_dense_layers(model.folder / "model.safetensors")
+    elif family == "step3p5":
+        _respell_as_step(model.folder / "config.json", settings)
     if family in _RESPELT:
         edit_json(model.folder / "config.json", **_RESPELT[family])
     hyper_connected.respell(family, model.folder, settings)

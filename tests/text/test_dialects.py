@@ -129,6 +129,17 @@ def test_reasoning_and_ids_go_back_as_the_template_wants_them(llama_cpp_source, 
     assert expected in prompt_of(tokenizer, loop(reasoning_content="Hm.", content="I will look."))
 
 
+@pytest.mark.parametrize("suffix", [":opensource", ""], ids=["release", "preview"])
+def test_hy3_thinks_and_calls_in_tags_of_its_own(llama_cpp_source, suffix):
+    template = (llama_cpp_source / "models/templates/tencent-Hy3.jinja").read_text(encoding="utf-8")
+    tokenizer = byte_tokenizer(template.replace(":opensource", suffix))
+    calls = written_by_template(tokenizer, f"<｜hy_eos{suffix}｜>", QUESTION, TOOLS, CALLS)
+    tool_config = chat_of(tokenizer, [QUESTION], TOOLS).tool_config
+    pieces = read_reply(tokenizer, tool_config, f"Hm.</think{suffix}>I will look.{calls}", prompt=f"<think{suffix}>")
+    thinking = "".join(piece.thinking for piece in pieces)
+    assert (thinking, content_of(pieces), calls_in(pieces)) == ("Hm.", "I will look.", CALLS)
+
+
 def test_deepseeks_notations_are_told_apart_by_a_call_that_is_not_closed(llama_cpp_source):
     tokenizer = real_tokenizer(llama_cpp_source, "deepseek-ai-DeepSeek-R1-Distill-Llama-8B", with_controls=True)
     assert "function<｜tool▁sep｜>tool_name\n```json" in prompt_of(tokenizer, [QUESTION])
