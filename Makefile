@@ -10,6 +10,7 @@ LLAMA_CPP := $(shell grep '^llama_cpp_python==' constraints.txt)
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: chat test test-slow test-install test-lm-eval test-granite test-embeddings test-smolvlm test-server test-cluster lint format sanitize fuzz test-neon test-old-cpu test-numa kernels clean
+.PHONY: wheel-windows
 
 chat: kernels
 	@$(BIN)/hybridload chat $(or $(MODEL),--quant Q8_0)
@@ -100,7 +101,7 @@ fuzz: $(SANITIZED)
 # The NEON kernels, on another CPU. On Debian, it needs the packages g++-aarch64-linux-gnu and qemu-user.
 ARM_CXX ?= aarch64-linux-gnu-g++
 ARM_SOURCES := tests/compare_targets.cpp csrc/cpu/dispatch.cpp csrc/cpu/matmul.cpp csrc/cpu/interleave.cpp \
-	csrc/system_posix.cpp csrc/cpu/targets/portable.cpp csrc/cpu/targets/neon.cpp
+	csrc/system.cpp csrc/system_posix.cpp csrc/cpu/targets/portable.cpp csrc/cpu/targets/neon.cpp
 
 build/arm/codebooks.h: tools/codebooks.py $(VENV)/core
 	$(BIN)/python $< $@
@@ -122,7 +123,7 @@ test-old-cpu: $(VENV)/dev kernels
 # Where threads and pages lie, in a guest with two NUMA nodes. On Debian, it needs the packages qemu-system-x86, cpio
 # and linux-image-cloud-amd64.
 GUEST_KERNEL ?= $(lastword $(wildcard /boot/vmlinuz-*))
-GUEST_SOURCES := tests/numa_guest.cpp csrc/system_posix.cpp \
+GUEST_SOURCES := tests/numa_guest.cpp csrc/system.cpp csrc/system_posix.cpp \
 	$(addprefix csrc/cpu/,interleave.cpp thread_pool.cpp weight_copies.cpp)
 
 test-numa:
@@ -134,6 +135,21 @@ test-numa:
 		-numa node,cpus=0-1,memdev=ram0 -numa node,cpus=2-3,memdev=ram1 -kernel $(GUEST_KERNEL) -initrd build/numa/initrd \
 		-append "console=ttyS0 quiet panic=-1 transparent_hugepage=madvise" < /dev/null > build/numa/log
 	grep -a -e 'ok: ' -e 'FAILED: ' build/numa/log; grep -a '^0 checks failed' build/numa/log
+
+# Builds a wheel into $(2) for the Python at $(1). build/lib.* would bring another Python's extensions.
+build_wheel = rm -rf build/lib.* && HYBRIDLOAD_PYTHON=$(1) \
+	$(BIN)/python -m pip wheel --disable-pip-version-check --quiet --no-deps --no-build-isolation --wheel-dir $(2) .
+CONDA_CREATE := micromamba create --quiet --yes --no-rc --channel conda-forge
+
+# The wheel that `test-windows` installs. It needs micromamba and, on Debian, g++-mingw-w64-x86-64-posix.
+WINDOWS_CXX ?= x86_64-w64-mingw32-g++-posix
+
+build/windows/python:
+	$(CONDA_CREATE) --platform win-64 --prefix $(abspath $@) python=3.11
+
+wheel-windows: $(VENV)/core build/windows/python
+	rm -rf build/windows/dist
+	export CXX="$(WINDOWS_CXX)" && $(call build_wheel,build/windows/python,build/windows/dist)
 
 # Compiles only what has changed.
 kernels: $(VENV)/core

@@ -10,12 +10,6 @@
 #ifdef __linux__
 #include <sys/syscall.h>
 #endif
-#if defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#elif defined(__x86_64__) && defined(__linux__)
-#include <cpuid.h>
-#include <sys/syscall.h>
-#endif
 
 #include <algorithm>
 #include <atomic>
@@ -49,31 +43,10 @@ FileStatus converted(const struct stat& status) {
 
 }  // namespace
 
-CpuFeatures cpu_features() {
-  CpuFeatures has;
-#if defined(__x86_64__)
-  // Every CPU with these two has F16C, which older compilers cannot ask about.
-  has.avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  has.avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-               __builtin_cpu_supports("avx512dq");
-  has.avx512_vnni = has.avx512 && __builtin_cpu_supports("avx512vnni");
-  has.avx512_bf16 = has.avx512_vnni && __builtin_cpu_supports("avx512bf16");
-#elif defined(__aarch64__) && defined(__linux__)
-  has.neon_dot_product = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#elif defined(__aarch64__) && defined(__APPLE__)
-  has.neon_dot_product = true;
-#endif
-  return has;
-}
-
 bool request_amx() {
 #if defined(__x86_64__) && defined(__linux__)
-  constexpr unsigned kBf16TileAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
   constexpr int kRequestPermission = 0x1023, kTileData = 18;  // older headers lack their names
-  unsigned a, b, c, features;
-  return __get_cpuid_count(7, 0, &a, &b, &c, &features) &&
-         (features & kBf16TileAndInt8) == kBf16TileAndInt8 &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return cpu_has_amx() && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;
 #endif
@@ -111,7 +84,14 @@ void dont_need(const uint8_t* start, int64_t size) { advise(start, size, MADV_DO
 
 void discard(const uint8_t* start, int64_t size) {
   const int64_t skipped = -reinterpret_cast<uintptr_t>(start) % kSystemPage;
-  if (size > skipped) dont_need(start + skipped, (size - skipped) / kSystemPage * kSystemPage);
+  const int64_t whole = (size - skipped) / kSystemPage * kSystemPage;
+  if (whole <= 0) return;
+#ifdef __linux__
+  dont_need(start + skipped, whole);
+#else  // where that advice keeps the pages' contents
+  mmap(const_cast<uint8_t*>(start) + skipped, whole, PROT_READ | PROT_WRITE,
+       MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+#endif
 }
 
 void let_go(const uint8_t* start, int64_t size, [[maybe_unused]] bool evicts) {
@@ -128,13 +108,13 @@ void let_go(const uint8_t* start, int64_t size, [[maybe_unused]] bool evicts) {
 #ifdef __linux__
 namespace {
 
-using Mask = std::vector<unsigned long>;
-constexpr int kMaskBits = 8192, kWordBits = 8 * sizeof(unsigned long);  // Linux has no more CPUs
+using Mask = std::vector<uint64_t>;
+constexpr int kMaskBits = 8192, kWordBits = 64;  // Linux has no more CPUs
 
 Mask mask_of(std::span<const int> numbers) {
   Mask mask(kMaskBits / kWordBits);
   for (const unsigned each : numbers) {
-    if (each < kMaskBits) mask[each / kWordBits] |= 1ul << each % kWordBits;
+    if (each < kMaskBits) mask[each / kWordBits] |= uint64_t{1} << each % kWordBits;
   }
   return mask;
 }

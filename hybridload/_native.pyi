@@ -19,6 +19,16 @@ class ReadError(Exception):
     path: Path
     reason: str
 
+def file_status(path: str | os.PathLike) -> tuple[int, int, int, int, int] | None:
+    """
+    Device, inode, size, mtime and ctime, as a WeightFile sees them; None for no file.
+    """
+
+def reserve(size: int) -> NDArray[numpy.uint8]:
+    """
+    Zeroed memory that takes RAM only as it is written, and can be freed page by page.
+    """
+
 class WeightFile:
     def __init__(self, arg: str | os.PathLike, /) -> None: ...
 

@@ -8,6 +8,7 @@
 
 #include "cpu/race.h"
 #include "cpu/weight_copies.h"
+#include "system.h"
 
 namespace hybridload {
 namespace {
@@ -33,7 +34,8 @@ void multiply_fastest(const TypeKernels& type, const Matrix& matrix, int first_r
   struct Races {
     Race one, few, some, many;
   };
-  thread_local std::unordered_map<const TypeKernels*, std::array<Races, 2>> by_type_and_layout;
+  using AllRaces = std::unordered_map<const TypeKernels*, std::array<Races, 2>>;
+  thread_local AllRaces& by_type_and_layout = system::make_for_this_thread<AllRaces>();
   Races& races = by_type_and_layout[&type][static_cast<int>(matrix.layout)];
   const bool is_few = batch.tokens <= kFewTokens;
   Race& race = batch.tokens == 1            ? races.one

@@ -172,7 +172,7 @@ void WeightCopies::forget() {
   for (int node = 0; node < nodes_.count(); ++node) {
     for (Copy& copy : copies_) copy.rows[node].ready = nodes_.first_row(node, copy.source.rows);
     arenas_[node].next = 0;
-    system::dont_need(arenas_[node].memory, capacity_);
+    system::discard(arenas_[node].memory, capacity_);
   }
   written_ = 0;
 }

@@ -1,10 +1,10 @@
-// The part of hybridload._native that holds files.
+// The part of hybridload._native that holds files and memory.
 #include "files/bindings.h"
 
 #include <nanobind/stl/filesystem.h>
 
 #include <algorithm>
-#include <cerrno>
+#include <system_error>
 
 #include "files/weight_file.h"
 
@@ -46,9 +46,30 @@ void advise(const WeightFile& file, int advice, int64_t start, int64_t length) {
     error = system::advise(file.data() + start, std::min(length, file.size() - start), advice);
   }
   if (!error) return;
-  errno = error;
-  PyErr_SetFromErrno(PyExc_OSError);
+  // Not through errno: on Windows, Python has another C library than ours.
+  const nb::tuple arguments = nb::make_tuple(error, std::generic_category().message(error));
+  PyErr_SetObject(PyExc_OSError, arguments.ptr());
   throw nb::python_error();
+}
+
+auto file_status(const std::filesystem::path& path) {
+  const std::optional<system::FileStatus> status = system::status_of(path);
+  using Fields = std::tuple<uint64_t, uint64_t, int64_t, int64_t, int64_t>;
+  if (!status) return std::optional<Fields>();
+  const auto [device, inode, size, modified, changed] = *status;
+  return std::optional(Fields(device, inode, size, modified, changed));
+}
+
+auto reserve(int64_t size) {
+  struct Reserved {
+    int64_t size;
+    uint8_t* memory = system::reserve(size);
+    ~Reserved() { system::release(memory, size); }
+  };
+  require(size >= 0, "the size is negative");
+  auto* reserved = new Reserved{std::max<int64_t>(size, 1)};
+  const nb::capsule owner(reserved, [](void* own) noexcept { delete static_cast<Reserved*>(own); });
+  return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(reserved->memory, {size_t(size)}, owner);
 }
 
 }  // namespace
@@ -57,6 +78,11 @@ void bind_files(nb::module_& module) {
   PyObject* read_error = PyErr_NewException("hybridload._native.ReadError", nullptr, nullptr);
   module.attr("ReadError") = nb::handle(read_error);
   nb::register_exception_translator(translate_read_error, read_error);
+
+  module.def("file_status", file_status, "path"_a,
+             "Device, inode, size, mtime and ctime, as a WeightFile sees them; None for no file.");
+  module.def("reserve", reserve, "size"_a,
+             "Zeroed memory that takes RAM only as it is written, and can be freed page by page.");
 
   nb::class_<WeightFile>(module, "WeightFile")
       .def(nb::init<const std::filesystem::path&>())
