@@ -50,8 +50,9 @@ HL_INLINE void store_bytes(void* to, Ints numbers) {
   store(to, __builtin_convertvector(numbers, Vector<int8_t>));
 }
 
-// Replaces each byte, which is below 16, by its entry in the table.
-HL_INLINE Words look_up(const uint8_t (&table)[16], Words nibbles) {
+// Replaces each byte, which is below 16, by its entry in the table. It goes byte by byte, so
+// inlining it gains little, and costs much time in the compiler.
+HL_NOINLINE Words look_up(const uint8_t (&table)[16], Words nibbles) {
   auto bytes = (Vector<uint8_t, 4 * kLanes>)nibbles;
   for (int index = 0; index < 4 * kLanes; ++index) bytes[index] = table[bytes[index]];
   return (Words)bytes;
@@ -59,13 +60,13 @@ HL_INLINE Words look_up(const uint8_t (&table)[16], Words nibbles) {
 
 // Lane r of word w is the four bytes at offset + 4w in row r.
 HL_INLINE Bytes16 load_quad(const Strided& rows, int offset) {
-  Bytes16 bytes{};
-  for (int word = 0; word < 4; ++word) {
-    for (int lane = 0; lane < kLanes; ++lane) {
-      bytes[word][lane] = rows.at<uint32_t>(lane, offset + 4 * word);
-    }
-  }
-  return bytes;
+  const auto row = [&](int lane) { return rows.at<Words>(lane, offset); };
+  const auto low = [](Words a, Words b) { return Words{a[0], b[0], a[1], b[1]}; };
+  const auto high = [](Words a, Words b) { return Words{a[2], b[2], a[3], b[3]}; };
+  const Words first[2] = {low(row(0), row(2)), low(row(1), row(3))};
+  const Words last[2] = {high(row(0), row(2)), high(row(1), row(3))};
+  return {low(first[0], first[1]), high(first[0], first[1]), low(last[0], last[1]),
+          high(last[0], last[1])};
 }
 
 HL_INLINE Floats square_root(Floats values) {
