@@ -11,7 +11,7 @@ from hybridload.architecture.pooling import with_pooler
 from hybridload.architecture.spec import Spec
 from hybridload.architecture.unread_settings import account_for_fields, account_for_keys
 from hybridload.blocks.attention import Attention
-from hybridload.checkpoint import mlx, ollama_gguf
+from hybridload.checkpoint import llama_cpp_advice, mlx, ollama_gguf
 from hybridload.checkpoint.sentence_modules import module_fields
 from hybridload.checkpoint.source import ADAPTER_WEIGHTS, Source, hadamard_refusal
 from hybridload.errors import UnsupportedError, ValidationError
@@ -54,13 +54,10 @@ def _without_family(origin: str, values: dict[str, Any], reason: str) -> Identit
     return Identity(origin, values, findings=Findings([Finding("unsupported", "unknown_family", reason)]))
 
 
-def _unknown_family(origin: str, kind: str, name: object, remedy: str) -> str:
+def _unknown_family(origin: str, name: object, *, is_gguf: bool) -> str:
+    kind, remedy = "architecture" if is_gguf else "model_type", llama_cpp_advice.advice(name, is_gguf=is_gguf)
     known = ", ".join(family.name for family in all_families() if not family.recognizes)
     return f"{origin} has the {kind} {name!r:.80}, which is not supported. The families are: {known}. {remedy}"
-
-
-def _unknown_architecture(origin: str, architecture: object) -> str:
-    return _unknown_family(origin, "architecture", architecture, "Try backend='llama.cpp' (--backend llama.cpp).")
 
 
 def _without_config(path: object) -> str:
@@ -100,8 +97,7 @@ def from_config(
     values = with_overrides(family.respell(given) if family else given, overrides)
     identity = Identity(f"{origin}, with its overrides," if overrides else origin, values, family)
     if not identity.family:
-        remedy = "A GGUF of it may run with backend='llama.cpp'."
-        reason = _unknown_family(origin, "model_type", values.get("model_type"), remedy)
+        reason = _unknown_family(origin, values.get("model_type"), is_gguf=False)
         return _without_family(identity.origin, values, reason)
     reader = identity.config()
     identity.findings = reader.findings
@@ -147,7 +143,7 @@ def from_metadata(fields: GgufFields, architecture: object, overrides: Mapping[s
     claiming = [family for family, claim in claims if claim and claim(fields)]
     if not (candidates := claiming or [family for family in families if not family.claims]):
         return _without_family(
-            fields.origin, {"model_type": architecture}, _unknown_architecture(fields.origin, architecture)
+            fields.origin, {"model_type": architecture}, _unknown_family(fields.origin, architecture, is_gguf=True)
         )
     values = config_from_gguf(candidates[0], fields)
     account_for_keys(fields, candidates[0])
@@ -184,7 +180,7 @@ def vet_weights(preview: Preview) -> None:
     if preview.has_hadamard_file:
         raise UnsupportedError(hadamard_refusal(origin, HADAMARD_FILE), path=origin)
     if preview.architecture and not ollama_gguf.is_known(preview.architecture):
-        raise UnsupportedError(_unknown_architecture(origin, preview.architecture), path=origin)
+        raise UnsupportedError(_unknown_family(origin, preview.architecture, is_gguf=True), path=origin)
 
 
 def vet(preview: Preview, options: SourceOptions) -> None:

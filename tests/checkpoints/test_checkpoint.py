@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.rewriting import GgufContents, edited_gguf
+from support.tiny import edit_json
 
 import hybridload
 from hybridload import HybridLoadError
@@ -114,6 +115,30 @@ def test_an_unknown_family_opens_by_its_stored_names(tmp_path):
         np.testing.assert_array_equal(checkpoint["some.tensor"].numpy(), np.arange(64).reshape(2, 32))
     with pytest.raises(HybridLoadError, match=r"architecture 'invented'.*backend='llama\.cpp'"):
         hybridload.load(tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "model_type", "of_gguf", "of_config"),
+    [
+        ("falcon-h1", "falcon_h1", "llama.cpp can run it", "has the architecture 'falcon-h1'"),
+        ("falcon-h", "falcon_h", "llama.cpp cannot run it either", "has no architecture of that name"),
+    ],
+)
+def test_an_unknown_familys_error_says_whether_llama_cpp_has_it(
+    tiny, tmp_path, capfd, monkeypatch, architecture, model_type, of_gguf, of_config
+):
+    contents = GgufContents()
+    contents.keys["general.architecture"] = architecture
+    contents.put("some.tensor", np.ones((2, 32)))
+    path, folder = contents.write(tmp_path / "model.gguf"), tiny("llama").copy(tmp_path / "hf")
+    edit_json(folder / "config.json", model_type=model_type)
+    for source, expected in ((path, of_gguf), (folder, of_config)):
+        with pytest.raises(HybridLoadError, match=expected):
+            hybridload.load(source)
+    assert capfd.readouterr() == ("", "")
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    with pytest.raises(HybridLoadError, match=r"llama\.cpp may run it, but .* needs the llama-cpp extra"):
+        hybridload.load(path)
 
 
 def test_the_core_runs_without_importing_torch_or_the_terminal_libraries(tiny, tmp_path):
