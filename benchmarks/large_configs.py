@@ -15,6 +15,15 @@ _SINKHORN = {
     "index_head_dim": 128,
     "max_position_embeddings": 65_536,
 }
+_LFM2 = {
+    "num_hidden_layers": 40,
+    "layer_types": ["conv", "conv", "full_attention", "conv"] * 10,
+    "vocab_size": 65_536,
+    "hidden_size": 2048,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 32_768,
+}
 CONFIGS = {
     "deepseek-v2-lite": {
         **_DEEPSEEK,
@@ -43,6 +52,15 @@ CONFIGS = {
         "n_shared_experts": 1,
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 2048,
+    },
+    "lfm2-2.6b": {**_LFM2, "model_type": "lfm2", "intermediate_size": 10_752, "block_auto_adjust_ff_dim": False},
+    "lfm2-24b-a2b": {
+        **_LFM2,
+        "model_type": "lfm2_moe",
+        "intermediate_size": 11_776,
+        "num_experts": 64,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1536,
     },
     "qwen3-30b-a3b": {
         "model_type": "qwen3_moe",

@@ -110,8 +110,9 @@ struct Convolve {
   Slot x;
   Constants<> taps;  // [kernel, channels], the oldest first
   Constants<> biases;
+  bool silu;
   State state;
-  HL_RECORD(Convolve, x, taps, biases, state)
+  HL_RECORD(Convolve, x, taps, biases, silu, state)
 
   int kernel() const { return taps.size / x.width; }
   int64_t state_floats() const { return taps.size - x.width; }
@@ -142,10 +143,10 @@ struct FinishExperts {
   void check() const {}
 };
 
-using Any =
-    std::variant<RmsNorm, LayerNorm, Add, Gate, KeepLogitRows, RopeAngles, Route, Copy, Gather,
-                 ApplyRope, Affine, Map, Clamp, Center, ApplyTemperature, Dot, ScoreHeads, MixHeads,
-                 Softmax, Sinkhorn, WeighChoices, ScaleChoices, Attend, AttendBidirectional, Select,
-                 CompressKeys, SelectBlocks, Convolve, Scan, Pool, FinishExperts>;
+using Any = std::variant<RmsNorm, LayerNorm, Add, Gate, KeepLogitRows, RopeAngles, Route, Copy,
+                         Gather, ApplyRope, Affine, Map, Multiply, Clamp, Center, ApplyTemperature,
+                         Dot, ScoreHeads, MixHeads, Softmax, Sinkhorn, WeighChoices, ScaleChoices,
+                         Attend, AttendBidirectional, Select, CompressKeys, SelectBlocks, Convolve,
+                         Scan, Pool, FinishExperts>;
 
 }  // namespace hybridload::op

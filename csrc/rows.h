@@ -213,6 +213,19 @@ HL_ROW void run(const auto& row, const Map& op) {
   });
 }
 
+struct Multiply {
+  Slot x, factors;
+  HL_RECORD(Multiply, x, factors)
+  void check() const {
+    require(x.heads == factors.heads && x.width == factors.width, "a misshapen product");
+  }
+};
+HL_ROW void run(const auto& row, const Multiply& op) {
+  row.each(op.x, [&](int head, int column) {
+    row.at(op.x, head)[column] *= row.at(op.factors, head)[column];
+  });
+}
+
 struct Clamp {
   Slot x;
   Constants<> low, high;

@@ -233,6 +233,7 @@ struct Convolution {
   int conv_kernel;
   const float* taps;  // [conv_kernel, channels]
   const float* biases;
+  bool silu;
 };
 
 // A linear recurrence. Its state is [value heads, value width, key width].

@@ -315,7 +315,8 @@ void Program::add_in_order(auto job, const State& state, int64_t state_floats) {
 
 void Program::add(const op::Convolve& op) {
   require(op.kernel() <= kMostConvKernel, "the convolution is too long for the GPU");
-  add_in_order(Convolution{{}, op.x, op.kernel(), op.taps, op.biases}, op.state, op.state_floats());
+  add_in_order(Convolution{{}, op.x, op.kernel(), op.taps, op.biases, op.silu}, op.state,
+               op.state_floats());
 }
 
 void Program::add(const op::Scan& op) {

@@ -159,7 +159,7 @@ using All =
          op::ApplyRope, ToCache, ToQueries, op::Route, CountUses, ToBytes, ToHalves, Publish, Mix,
          Select, CompressKeys, op::Affine, op::Map, op::Center, op::ApplyTemperature, op::Dot,
          op::MixHeads, op::Sinkhorn, op::WeighChoices, op::ScaleChoices, ChooseFetches, GatedMean,
-         op::LayerNorm, op::Clamp, op::ScoreHeads, op::Softmax>;
+         op::LayerNorm, op::Clamp, op::Multiply, op::ScoreHeads, op::Softmax>;
 
 // Those that a router's last block can run once it has chosen.
 using AfterRoute = List<op::ScaleChoices, ChooseFetches, Publish, CountUses>;

@@ -206,6 +206,16 @@ def _mistral3(gguf: _Gguf) -> None:
     gguf.rename_key("rope.scaling_beta", "attention.temperature_scale")
 
 
+def _lfm2(gguf: _Gguf) -> None:
+    if gguf.lacks_pre_tokenizer():
+        gguf.others[_PRE_TOKENIZER] = "lfm2"
+    if norm := gguf.tensors.pop("output_norm.weight", None):
+        gguf.tensors.setdefault("token_embd_norm.weight", norm)
+        # It writes the config's intermediate_size, of which a dense model may have only two thirds.
+        if (gate := gguf.tensors.get("blk.0.ffn_gate.weight")) and gate.shape:
+            gguf.keys["feed_forward_length"] = gate.shape[0]
+
+
 def _qwen3_moe(gguf: _Gguf) -> None:
     gguf.rename_key("norm_top_k_prob", "expert_weights_norm")
 
@@ -244,6 +254,7 @@ _RULES: dict[str, Callable[[_Gguf], None]] = {
     "nemotron_h_omni": _nemotron_omni,
     **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), _nemotron),
     "mistral3": _mistral3,
+    **dict.fromkeys(("lfm2", "lfm2moe"), _lfm2),
     "glm4moelite": _glm4moelite,
     **dict.fromkeys(("qwen3moe", "qwen3vlmoe"), _qwen3_moe),
     **dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), _qwen_next),

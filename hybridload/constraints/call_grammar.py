@@ -15,6 +15,8 @@ from hybridload.text.tools import Schema, Tool, ToolConfig, alternatives, type_n
 
 _OF_OBJECTS = ("properties", "required", "additionalProperties")
 _OF_ARRAYS = ("items", "minItems", "maxItems")
+_OF_STRINGS = ("pattern", "minLength", "maxLength")
+_SINGLE_QUOTED = r"""/'([^'\\]|\\[\\'"nrt])*'/"""
 _STARTS = {"array": r"\[", "object": r"\{", "integer": "[-0-9]", "number": "[-0-9]", "boolean": "(true|false)"}
 _REFERENCE_BY_NAME = re.compile(r'"\$ref": "(?!#/|#")')  # to an `$anchor` or an `$id`, which only llguidance resolves
 
@@ -86,6 +88,9 @@ class Arguments:
             objects = alternatives(self._root, self._root)
             opening = markup(tags.opening)
             return choice(self._members(each, self._tagged_member, _TAG_KEYS, opening, empty) for each in objects)
+        if self._dialect.keywords:
+            objects = alternatives(self._root, self._root)
+            return choice(self._object(each, _TAG_KEYS, "(=)") for each in objects)
         if not self._dialect.quote and _REFERENCE_BY_NAME.search(json.dumps(self._root)):
             return self._rules.define(json_text(self._root, is_strict=self._is_strict))
         return self._value(self._root)
@@ -125,7 +130,7 @@ class Arguments:
 
     def _string(self, schema: Schema) -> str:
         """Writes the body of a terminal for the strings that fit a schema."""
-        self._allow_only(schema, "pattern", "minLength", "maxLength")
+        self._allow_only(schema, *_OF_STRINGS)
         if "const" in schema:
             return quoted(schema["const"])
         conditions = []
@@ -178,11 +183,11 @@ class Arguments:
         return rules.define(choice(ways))
 
     def _value(self, schema: Any) -> str:
-        """A value in JSON, or in Gemma's variant of it."""
+        """A value in JSON, in Gemma's variant of it, or as a literal of Python or JSON."""
         if (known := json.dumps(schema)) not in self._values:
             name = self._values[known] = self._rules.reserve()  # it may hold itself
-            if self._dialect.quote:
-                self._rules.define(choice(map(self._quoted_alternative, self._alternatives(schema))), name)
+            if self._dialect.quote or self._dialect.keywords:
+                self._rules.define(choice(map(self._variant_value, self._alternatives(schema))), name)
             else:
                 self._rules.define(self._json_value(schema if isinstance(schema, Mapping) else {}), name)
         return self._values[known]
@@ -197,10 +202,11 @@ class Arguments:
         if not (nested and all(map(_has_keys_to_order, nested))):
             return self._json(found[0] if len(found) == 1 and "$ref" in schema else schema)
         scalars = [each for each in found if type_of(each) not in ("object", "array")]
-        ways = [self._object(each) if type_of(each) == "object" else self._array(each) for each in nested]
+        ways = [self._object(each, self._keys) if type_of(each) == "object" else self._array(each) for each in nested]
         return choice([*ways, *([self._json({"anyOf": scalars})] if scalars else [])])
 
-    def _quoted_alternative(self, schema: Schema) -> str:
+    def _variant_value(self, schema: Schema) -> str:
+        """Writes a value of one type, in a notation whose strings are not JSON's."""
         rules, quote = self._rules, self._dialect.quote
         if "const" in schema and type_name(schema["const"]) in ("array", "object"):
             return rules.markup(self._dialect.value(schema["const"]))
@@ -208,22 +214,37 @@ class Arguments:
             case None:
                 self._allow_only(schema)
                 return self._value({"type": list(JSON_TYPES)})
-            case "string":
+            case "string" if quote:
                 return f"{rules.markup(quote)} {rules.text_before(quote, self._string(schema))}"
+            case "string" | "boolean" | "null" if not quote:
+                return choice([self._json(schema), *self._python_literals(schema)])
             case "object":
-                return self._object(schema)
+                return self._object(schema, self._keys)
             case "array":
                 return self._array(schema)
         return self._json(schema)
 
-    def _object(self, schema: Schema) -> str:
-        blank = self._blank
+    def _python_literals(self, schema: Schema) -> list[str]:
+        """Writes Python's other ways to spell the strings, booleans or null that fit a schema."""
+        if "const" in schema:
+            return [quoted(repr(schema["const"]))] if '"' not in repr(schema["const"]) else []
+        if type_of(schema) != "string":
+            return list(map(quoted, ["True", "False"] if type_of(schema) == "boolean" else ["None"]))
+        if not (restrictions := schema.keys() & RESTRICTIONS):
+            return [_SINGLE_QUOTED]
+        if restrictions <= set(_OF_STRINGS):  # without escapes, since the restrictions are on the text itself
+            text = self._rules.text_without(["'", "\\"], self._string(schema))
+            return [self._rules.terminal(f'"\'" {text} "\'"')]
+        return []
+
+    def _object(self, schema: Schema, keys: _Keys, punctuation: str = "{:}") -> str:
+        blank, (opening, colon, closing) = self._blank, map(quoted, punctuation)
 
         def member(key: str, value: Any) -> tuple[str, str]:
-            pair = self._rules.define(f'{key} {blank} ":" {blank} {self._value(value)} {blank}')
-            return f'{pair} "," {blank}', f'{pair} "}}"'
+            pair = self._rules.define(f"{key} {blank} {colon} {blank} {self._value(value)} {blank}")
+            return f'{pair} "," {blank}', f"{pair} {closing}"
 
-        return f'"{{" {blank} {self._members(schema, member, self._keys, "", quoted("}"))}'
+        return f"{opening} {blank} {self._members(schema, member, keys, '', closing)}"
 
     def _array(self, schema: Schema) -> str:
         self._allow_only(schema, *_OF_ARRAYS)
@@ -245,7 +266,7 @@ class Calls:
 
     def __init__(self, rules: Rules, tool_config: ToolConfig) -> None:
         self._rules, self._tool_config = rules, tool_config
-        self._arguments: dict[tuple[str, str, str], str] = {}
+        self._arguments: dict[tuple[str, str, str, bool], str] = {}
 
     def after_marker(self, dialect: Dialect) -> str:
         """Writes a reply's calls without the dialect's marker, which ends whatever text comes first."""
@@ -282,7 +303,7 @@ class Calls:
                 yield markup(part.replace("\0", written))
 
     def _arguments_of(self, dialect: Dialect, name: str) -> str:
-        if (key := (name, dialect.parameter, dialect.quote)) not in self._arguments:
+        if (key := (name, dialect.parameter, dialect.quote, dialect.keywords)) not in self._arguments:
             arguments = Arguments(self._rules, dialect, self._tool_config.functions[name])
             self._arguments[key] = self._rules.define(arguments.expression())
         return self._arguments[key]

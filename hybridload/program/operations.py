@@ -228,6 +228,14 @@ class Map(Operation):
 
 
 @dataclass(frozen=True)
+class Multiply(Operation):
+    """Multiplies each value of x by the value in its place of `factors`."""
+
+    x: Slot
+    factors: Slot
+
+
+@dataclass(frozen=True)
 class Clamp(Operation):
     """Keeps each value between two bounds, which have one value each."""
 
@@ -438,12 +446,13 @@ class SelectBlocks(Operation):
 
 @dataclass(frozen=True)
 class Convolve(Operation):
-    """Sets x to silu(a causal convolution of each of its channels + biases)."""
+    """Sets x to a causal convolution of each of its channels + biases, and then perhaps applies SiLU."""
 
     state: RecurrentState
     x: Slot
     taps: Taps
     biases: Vector | None
+    silu: bool
 
 
 @dataclass(frozen=True)

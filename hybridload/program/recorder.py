@@ -161,6 +161,10 @@ class Recorder:
         """Sets x to activation(x)."""
         self.emit(ops.Gate(x, x, Gating(activation, gated=False)))
 
+    def multiply(self, x: Slot, factors: Slot) -> None:
+        """Multiplies x by the factors, value by value."""
+        self.emit(ops.Multiply(x, factors))
+
     def clamp(self, x: Slot, low: Vector | float, high: Vector | float) -> None:
         """Keeps each value of x between two bounds."""
         self.emit(ops.Clamp(x, _constants(low), _constants(high)))
@@ -250,9 +254,9 @@ class Recorder:
         self.emit(ops.SelectBlocks(state, queries, keys, scale, rule, selection))
         return selection
 
-    def convolve(self, state: RecurrentState, x: Slot, name: str, dilation: int = 1) -> None:
-        """Applies a causal convolution, its bias if it has one, and SiLU to x."""
-        self.emit(ops.Convolve(state, x, Taps(f"{name}.weight", dilation), self._bias(name)))
+    def convolve(self, state: RecurrentState, x: Slot, name: str, dilation: int = 1, *, silu: bool = True) -> None:
+        """Applies a causal convolution, its bias if it has one, and perhaps SiLU to x."""
+        self.emit(ops.Convolve(state, x, Taps(f"{name}.weight", dilation), self._bias(name), silu))
 
     def scan(
         self, state: RecurrentState, queries: Slot, keys: Slot, values: Slot, decays: Slot, rates: Slot, corrects: bool

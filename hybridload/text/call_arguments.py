@@ -1,4 +1,4 @@
-"""Parses a tool call's arguments in any dialect, and passes them on as JSON while they stream in."""
+"""Parses a tool call's arguments, in JSON or in tags, and passes them on as JSON while they stream in."""
 
 import contextlib
 import json
@@ -134,12 +134,14 @@ class Cursor:
         return len(text), ""
 
 
-def _as_json(value: Any) -> str:
+def as_json(value: Any) -> str:
+    """Writes a value as strict JSON, with its letters unescaped."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
 
 
-def _escaping(sink: Sink) -> Sink:
-    return lambda text: sink(_as_json(text)[1:-1])
+def escaping(sink: Sink) -> Sink:
+    """Wraps a sink, to give it plain text as the inside of a JSON string."""
+    return lambda text: sink(as_json(text)[1:-1])
 
 
 def _refuse(_: str) -> NoReturn:
@@ -173,7 +175,7 @@ class JsonReader:
         while not (yield from cursor.take("}")):
             if comma:
                 yield from cursor.expect(",")
-            sink(f"{comma}{_as_json((yield from self.key()))}: ")
+            sink(f"{comma}{as_json((yield from self.key()))}: ")
             yield from self.value(sink, depth + 1)
             comma = ", "
 
@@ -213,7 +215,7 @@ class JsonReader:
             yield from self._string(sink)
         elif self._quote and (yield from cursor.take(self._quote)):
             sink('"')
-            yield from cursor.until([self._quote], _escaping(sink))
+            yield from cursor.until([self._quote], escaping(sink))
             yield from cursor.expect(self._quote)
             sink('"')
         else:
@@ -222,7 +224,7 @@ class JsonReader:
                 value = parsed(word := _PYTHON_WORDS.get(word, word))
             except ValueError:
                 raise MismatchError from None
-            sink(_as_json(value) if isinstance(value, float) and math.isinf(float(word)) else word)
+            sink(as_json(value) if isinstance(value, float) and math.isinf(float(word)) else word)
 
     def _array(self, sink: Sink, depth: int) -> Reading[None]:
         cursor, is_first = self._cursor, True
@@ -241,7 +243,7 @@ class JsonReader:
         cursor = self._cursor
         yield from cursor.expect('"')
         sink('"')
-        yield from cursor.stream(_PLAIN, _escaping(sink))
+        yield from cursor.stream(_PLAIN, escaping(sink))
         while not (yield from cursor.take_exactly('"')):
             while not (escape := _ESCAPE.match(cursor.text, cursor.at)):
                 if cursor.has_ended or len(cursor.text) - cursor.at >= len(r"\u0000"):
@@ -249,7 +251,7 @@ class JsonReader:
                 yield
             cursor.at = escape.end()
             sink(escape[0])
-            yield from cursor.stream(_PLAIN, _escaping(sink))
+            yield from cursor.stream(_PLAIN, escaping(sink))
         sink('"')
 
 
@@ -259,8 +261,8 @@ def _typed(text: str, types: Collection[str]) -> str:
         word = text.strip()
         value = parsed(word if "string" in types else _PYTHON_WORDS.get(word, word))
         if type_name(value) in types if "string" in types else True:
-            return _as_json(text if isinstance(value, str) and (not types or "string" in types) else value)
-    return _as_json(text)
+            return as_json(text if isinstance(value, str) and (not types or "string" in types) else value)
+    return as_json(text)
 
 
 class ArgumentTags:
@@ -302,7 +304,7 @@ class TagReader:
             if tags.head[-1].endswith("\n"):
                 yield from cursor.take_exactly("\n")
             self._unused.discard(key := found["$key"])
-            sink(f"{comma}{_as_json(key)}: ")
+            sink(f"{comma}{as_json(key)}: ")
             schema = self._declared.get(key) or other_arguments(self._parameters)
             is_text = type_slots(found["$type"])["is_text"] if "$type" in found else found.get("$is_text")
             yield from self._value(sink, schema, is_text)
@@ -316,14 +318,14 @@ class TagReader:
         types = types_of(schema, self._parameters)
         if types == {"string"} or (is_text == "true" and (not types or "string" in types)):
             sink('"')
-            yield from self._text(_escaping(sink))
+            yield from self._text(escaping(sink))
             sink('"')
             return
         parts: list[str] = []
         yield from self._text(parts.append)
         text = "".join(parts)
         is_listed = not is_text and any(each.get("const") == text for each in alternatives(schema, self._parameters))
-        sink(_as_json(text) if is_listed else _typed(text, types))
+        sink(as_json(text) if is_listed else _typed(text, types))
 
     def _text(self, sink: Sink) -> Reading[None]:
         """Passes on a value's text. It may hold any markup, so what follows a tag decides whether that ends it."""

@@ -57,15 +57,17 @@ class Dialect:
     separator: str = ""
     closing: str = ""
     parallel: bool = True  # whether a reply may have several calls
-    # The arguments are a JSON object, unless one of these two is given.
+    # The arguments are a JSON object, unless one of these three is given.
     parameter: str = ""  # each argument in tags, with $key, $value and perhaps $is_text or JSON's $type
     quote: str = ""  # like JSON, but with bare keys, and with strings between these and not escaped
+    keywords: bool = False  # Python's keyword arguments in parentheses, with Python's or JSON's literals
     past_id: str = ""  # what the template wants for the id of an earlier call, with $name, $number or $id
     thinking: tuple[str, str] = ("<think>", "</think>")
     answer: str = ""  # comes before an answer that is no call
     after_answer: str = ""  # comes after the answer, even an empty one, and before any calls
     after_reply: str = ""  # comes last, before the token that ends the turn
     endings: tuple[str, ...] = ()  # tokens that end a turn, in a vocabulary that has the first of them
+    before_tools: str = ""  # shows a template to be of this dialect, if it never writes a call itself
 
     @property
     def marker(self) -> str:
@@ -88,6 +90,8 @@ class Dialect:
 
     def without_first_tag(self) -> "Dialect":
         """The notation as a model writes it that leaves out the outer tag, as Qwen3-Coder often does <tool_call>."""
+        if self.keywords:  # what is left could be any code in an answer
+            return self
         if self.opening:
             return replace(self, opening="")
         return replace(self, call=self.call.removeprefix(self.marker).lstrip())
@@ -108,9 +112,14 @@ class Dialect:
 
     def _filled(self, pattern: str, call: ToolCall, number: int, index: int = 0) -> str:
         short_id = call.id if re.fullmatch("[A-Za-z0-9]{9}", call.id) else f"c{zlib.crc32(ascii(call.id).encode()):08x}"
-        arguments = self._tagged(call.arguments) if self.parameter else self.value(call.arguments)
+        arguments = self._arguments(call.arguments)
         places = {"number": number, "index": index + 1}
         return Template(pattern).substitute(places, name=call.name, id=short_id, arguments=arguments)
+
+    def _arguments(self, arguments: Mapping[str, Any]) -> str:
+        if self.keywords:
+            return "(" + ", ".join(f"{key}={self.value(each)}" for key, each in arguments.items()) + ")"
+        return self._tagged(arguments) if self.parameter else self.value(arguments)
 
     def _tagged(self, arguments: Mapping[str, Any]) -> str:
         tags = []
@@ -121,7 +130,9 @@ class Dialect:
         return "".join(tags)
 
     def value(self, value: Any) -> str:
-        """Writes a value as JSON, or in the variant with `quote`."""
+        """Writes a value as JSON, or in the variant with `quote` or `keywords`."""
+        if self.keywords and (value is None or isinstance(value, bool)):
+            return repr(value)
         if self.quote and isinstance(value, str):
             return self.quote + value + self.quote
         if self.quote and isinstance(value, Mapping):
@@ -230,6 +241,14 @@ DIALECTS = {
         thinking=("<|channel>thought", "<channel|>"),
         endings=("<turn|>", "<|tool_response>"),
     ),
+    "LFM2": Dialect(
+        "$name$arguments",
+        opening="<|tool_call_start|>[",
+        separator=", ",
+        closing="]<|tool_call_end|>",
+        keywords=True,
+        before_tools="List of tools: ",
+    ),
     "Granite 3": Dialect(_OBJECT, opening="<|tool_call|>[", separator=", ", closing="]"),
     "Nemotron Nano 2": Dialect(_OBJECT, opening="<TOOLCALL>[", separator=", ", closing="]</TOOLCALL>"),
 }
@@ -258,8 +277,8 @@ def turn_endings(added: Collection[str], controls: Collection[str]) -> set[str]:
 def enforceable_beside(own: Dialect | None) -> list[Dialect]:
     """The notations that a grammar allows: only a few, as each adds to it. A forced call is in the first."""
     is_alone = own and own.marker in (HERMES.marker, HARMONY.marker) and own != HERMES
-    whole = [own] if own and is_alone else list(dict.fromkeys([own or HERMES, HERMES, DIALECTS["Hermes, as a list"]]))
-    return whole + [slip for slip in [whole[0].without_first_tag()] if slip.marker]
+    whole = [own] if own and is_alone else [own or HERMES, HERMES, DIALECTS["Hermes, as a list"]]
+    return list(dict.fromkeys(whole + [slip for slip in [whole[0].without_first_tag()] if slip.marker]))
 
 
 def readable_beside(own: Dialect | None) -> list[Dialect]:
@@ -269,6 +288,6 @@ def readable_beside(own: Dialect | None) -> list[Dialect]:
     """
     if own is None:
         slips = (each.without_first_tag() for each in DIALECTS.values())
-        return [*DIALECTS.values(), *(each for each in slips if each.marker)]
+        return list(dict.fromkeys([*DIALECTS.values(), *(each for each in slips if each.marker)]))
     akin = (each for each in DIALECTS.values() if each.marker in (own.marker, HERMES.marker))
     return list(dict.fromkeys([own, *akin, *([] if own == HARMONY else [own.without_first_tag()])]))

@@ -97,7 +97,8 @@ class Prober:
         if not (offered := self._rendered([_QUESTION])):
             return TemplateForm(has_tools=not plain)
         form = self._form_of_calls()
-        mentioned = (each for each in DIALECTS.values() if each.marker and each.marker in self._source)
+        signs = ((each, sign) for each in DIALECTS.values() for sign in (each.marker, each.before_tools))
+        mentioned = (each for each, sign in signs if sign and sign in self._source)
         form = replace(
             form,
             dialect=form.dialect or next(mentioned, None),
@@ -128,7 +129,7 @@ class Prober:
         forms = [replace(base, arguments_as_text=a, no_content=b) for a in (False, True) for b in ("", None)]
         for form in forms:
             text = self._loop(form)
-            if _VALUE in text and repr(_VALUE) not in text:  # which would be Python's way to print a dict
+            if _VALUE in text and repr(_CALLS[0].arguments) not in text:
                 has_parallel_calls = _CALLS[1].arguments["key"] in self._loop(form, calls=2)
                 return replace(form, dialect=_dialect_in(text), has_parallel_calls=has_parallel_calls)
         return replace(base, has_calls="tool_calls" in self._source and bool(self._loop(forms[0])))

@@ -76,7 +76,9 @@ RULES = (
     SplitRule(("gpt-2", "phi-2", "gigachat"), (_GPT2,)),
     SplitRule(("olmo", "mpt"), (_GPT2,), composes=True),
     SplitRule(("smollm", "refact", "starcoder"), (_ONE_DIGIT, _GPT2)),
-    SplitRule(("llama-bpe", "llama3", "llama-v3", "falcon3"), (_whole_words(_THREE_DIGITS),), True, adds_bos=True),
+    SplitRule(
+        ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"), (_whole_words(_THREE_DIGITS),), True, adds_bos=True
+    ),
     SplitRule(("glm4", "glm5", "chatglm-bpe"), (_whole_words(_THREE_DIGITS),), whole_words_first=True),
     SplitRule(("dbrx", "smaug-bpe"), (_whole_words(_THREE_DIGITS),)),
     SplitRule(("qwen2", "deepseek-r1-qwen", "bailingmoe", "bailingmoe2"), (_whole_words(_ONE_DIGIT),), composes=True),

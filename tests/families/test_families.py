@@ -162,6 +162,8 @@ def test_an_unknown_kind_of_rope_is_refused(tiny, tmp_path):
         ("ministral3", {"sliding_window": 8, "tie_word_embeddings": True}),
         ("ministral3", {"rope_parameters": {**YARN, "mscale": 1.0, "mscale_all_dim": 0.0, "llama_4_scaling_beta": 0}}),
         ("gpt_oss", {"rope_parameters": {**YARN, "truncate": False}}),
+        ("lfm2", {"block_ffn_dim_multiplier": 1.3, "conv_L_cache": 4, "norm_eps": 0.1, "rms_norm_eps": None}),
+        ("lfm2_moe", {"routed_scaling_factor": 2.0, "num_dense_layers": 0}),
         ("gemma3", {"rope_parameters": {
             "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
             "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
@@ -180,6 +182,7 @@ def test_settings_of_real_checkpoints(tiny, family, changes):
         ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
         ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": False}),
         ("olmoe", {"norm_topk_prob": True}),
+        ("lfm2_moe", {"conv_bias": True, "use_expert_bias": False, "norm_topk_prob": False}),
     ],
 )
 def test_settings_that_only_a_config_can_hold(tiny, family, changes):

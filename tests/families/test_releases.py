@@ -38,6 +38,7 @@ every_release = pytest.mark.parametrize("family", RELEASES)
 SMALLER = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 32, "moe_intermediate_size": 32}
 SMALLER |= {"num_hidden_layers": 2, "num_experts": 16, "num_local_experts": 16, "n_routed_experts": 16}
 _ONE_SPARSE_LAYER = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "q_lora_rank": 32, "index_topk": 8}
+_LFM2_HEADS = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 1}  # of 64, with no field for it
 # A layer of each kind, and a window or a selection that a short text outgrows.
 SHORTER = {
     "gemma4": {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8},
@@ -47,6 +48,8 @@ SHORTER = {
     "step3p5": {"moe_num_experts": 16, "share_expert_dim": 32, "moe_layers_enum": "1", "sliding_window": 8}
     | {name: each[:5] for name, each in RELEASES["step3p5"]["text_config"].items() if isinstance(each, list)},
     "nemotron_h_moe": {"num_hidden_layers": 3, "hybrid_override_pattern": "M*E"},
+    "lfm2": {"full_attn_idxs": [1], "block_ff_dim": 400, **_LFM2_HEADS},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1, **_LFM2_HEADS},
     "kimi_linear": {
         "linear_attn_config": RELEASES["kimi_linear"]["linear_attn_config"]
         | {"kda_layers": [1], "full_attn_layers": [2]}

@@ -29,7 +29,7 @@ def with_large_experts(tiny, family):
     if family == "kimi_k3":  # the space that its experts work in is narrow too
         return tiny(family, num_hidden_layers=5, moe_intermediate_size=256, routed_expert_hidden_size=128)
     width = "moe_intermediate_size" if "moe_intermediate_size" in FAMILIES[family] else "intermediate_size"
-    dense = 1 if family == "step3p5" else FAMILIES[family].get("first_k_dense_replace", 0)
+    dense = 1 if family in ("step3p5", "lfm2_moe") else FAMILIES[family].get("first_k_dense_replace", 0)
     return tiny(family, num_hidden_layers=4 + dense, **{width: 256})
 
 

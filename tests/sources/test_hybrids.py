@@ -42,11 +42,11 @@ def test_experts_from_the_other_format(tiny, family, main, second):
 def test_an_overlay_from_the_other_format(tiny, family, main, second):
     first, other = tiny(family), tiny(family, seed=1)
     tree = "backbone" if family.startswith("nemotron") else "model"
-    overlay = dict.fromkeys([f"{tree}.layers.0.*", "output_norm.weight"], getattr(other, second))
+    norm = "token_embd_norm.weight" if family.startswith("lfm2") else "output_norm.weight"
+    overlay = dict.fromkeys([f"{tree}.layers.0.*", norm], getattr(other, second))
     logits = logits_of(getattr(first, main), overlay=overlay)
-    assert_close(
-        logits, blend(first, other, lambda name: re.match(r"model\.(language_model\.)?(layers\.0\.|norm)", name))
-    )
+    taken = re.compile(r"model\.(language_model\.)?(layers\.0\.|norm|embedding_norm)")
+    assert_close(logits, blend(first, other, taken.match))
 
 
 def test_queries_and_keys_from_different_formats_still_meet(tiny):

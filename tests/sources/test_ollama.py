@@ -275,3 +275,12 @@ def test_gemma3_without_a_template_chats_in_gemmas_turns(tmp_path, llama_cpp_sou
     theirs = hybridload.load_tokenizer(contents.write(tmp_path / "whole.gguf"))
     chat = [{"role": role, "content": f" From the {role}. "} for role in ("user", "assistant", "user")]
     assert ours.encode_chat(chat) == theirs.encode_chat(chat)
+
+
+@pytest.mark.parametrize("family", ["lfm2", "lfm2_moe"])
+def test_lfm2_with_the_usual_name_for_its_last_norm_and_a_width_that_is_not_adjusted(tiny, check, family):
+    blob = Blob(tiny(family))
+    blob.rename({"token_embd_norm": "output_norm"})
+    blob.drop("rope.dimension_count", "expert_weights_scale")
+    blob.keys["feed_forward_length"] = blob.model.reference.config.intermediate_size
+    check(blob)

@@ -43,6 +43,7 @@ TEMPLATES = {
     "meta-llama-Llama-3.1-8B-Instruct": "<|eot_id|>",
     "meta-llama-Llama-3.3-70B-Instruct": "<|eot_id|>",
     "google-gemma-4-31B-it": "<|tool_response>",
+    "LFM2.5-8B-A1B": "<|im_end|>",
     "ibm-granite-granite-4.0": "<|end_of_text|>",
 }
 _MARKER = re.compile(

@@ -67,6 +67,9 @@ _SPARSE = {
     "tie_word_embeddings": False,
     "topk_method": "noaux_tc",
 }
+_LFM2 = {"conv_L_cache": 3, "conv_bias": False, "norm_eps": 1e-5, "rope_theta": 1e6, "max_position_embeddings": 128_000}
+_LFM2 |= {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 65_536}
+_LFM2["tie_embedding"] = True  # the first releases leave it to the default
 
 RELEASES = {
     "gemma4": {  # 26B-A4B
@@ -447,6 +450,41 @@ RELEASES = {
             "num_hidden_layers": 48,
             "num_key_value_heads": 4,
         },
+    },
+    "lfm2": {  # LFM2-1.2B
+        **_LFM2,
+        "model_type": "lfm2",
+        "block_auto_adjust_ff_dim": True,
+        "block_ffn_dim_multiplier": 1.0,
+        "block_multiple_of": 256,
+        "block_dim": 2048,
+        "block_ff_dim": 12_288,
+        "block_norm_eps": 1e-5,
+        "block_use_swiglu": True,
+        "block_mlp_init_scale": 1.0,
+        "block_out_init_scale": 1.0,
+        "block_use_xavier_init": True,
+        "conv_dim": 2048,
+        "conv_dim_out": 2048,
+        "conv_use_xavier_init": True,
+        "num_heads": 32,
+        "use_pos_enc": True,
+        "full_attn_idxs": [2, 5, 8, 10, 12, 14],
+        "num_hidden_layers": 16,
+    },
+    "lfm2_moe": {  # LFM2-8B-A1B
+        **_LFM2,
+        "model_type": "lfm2_moe",
+        "intermediate_size": 7168,
+        "layer_types": ["full_attention" if index in (2, 6, 10, 14, 18, 21) else "conv" for index in range(24)],
+        "moe_intermediate_size": 1792,
+        "norm_topk_prob": True,
+        "num_dense_layers": 2,
+        "num_experts": 32,
+        "num_experts_per_tok": 4,
+        "num_hidden_layers": 24,
+        "routed_scaling_factor": 1.0,
+        "use_expert_bias": True,
     },
 }
 

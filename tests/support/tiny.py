@@ -86,6 +86,7 @@ _LINEAR = {
 }
 _SPARSE = {**_LATENT, "q_lora_rank": 32, "index_n_heads": 16, "index_head_dim": 64, "index_topk": 16}
 _MAMBA = {"head_dim": 16, "mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 32}
+_LFM2 = {"num_hidden_layers": 3, "num_attention_heads": 4, "tie_word_embeddings": True}
 _SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
 _MISTRAL_YARN = {**YARN, "factor": 32.0, "original_max_position_embeddings": 8, "mscale": 1.0, "mscale_all_dim": 1.0}
 _VL_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2], "mrope_interleaved": True}
@@ -180,6 +181,7 @@ DISTINCT_FAMILIES = {
         "embedding_gain": 8,
     },
     "kimi_k3": kimi_k3.SETTINGS,
+    "lfm2_moe": {**_LFM2, **_QWEN_EXPERTS, "num_dense_layers": 1},
 }
 # A family that brings no new block goes here, where it meets only the tests of names, fields, keys and layouts.
 FAMILIES = DISTINCT_FAMILIES | {
@@ -204,6 +206,7 @@ FAMILIES = DISTINCT_FAMILIES | {
         "rope_parameters": _MISTRAL_YARN,
     },
     "kimi_k31": {**kimi_k3.SETTINGS, "dsa_config": kimi_k3.INDEXER | {"dsa_layers": [2]}},
+    "lfm2": {**_LFM2, "intermediate_size": 160, "block_multiple_of": 32},
     "nemotron_h": {**_MAMBA, "num_hidden_layers": 3},
     **hyper_connected.SETTINGS,  # test_hyper_connections.py has the other tests of their blocks
 }
@@ -403,6 +406,8 @@ def _kinds_of_layers(family, count):
     """For the families whose configs must list them."""
     if family.startswith("nemotron_h"):
         return {"hybrid_override_pattern": (("ME*E" if family in MOE_FAMILIES else "M-*") * count)[:count]}
+    if family.startswith("lfm2"):
+        return {"layer_types": (["conv", "full_attention"] * count)[:count]}
     if family.startswith("kimi"):
         numbers, sizes = range(1, count + 1), {"num_heads": 8, "head_dim": 16, "short_conv_kernel_size": 4}
         sizes |= kimi_k3.LINEAR if family != "kimi_linear" else {}

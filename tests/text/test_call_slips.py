@@ -50,8 +50,9 @@ def test_a_call_that_is_cut_off_in_the_thinking_stays_thinking():
     assert read(QWEN, f"<think>Hm.\n{cut}") == (f"Hm.\n{cut}", "", [])
 
 
-@pytest.mark.parametrize("name", [name for name in WITHOUT_CHANNELS if DIALECTS[name].marker])
+@pytest.mark.parametrize("name", [name for name in WITHOUT_CHANNELS if DIALECTS[name].marker and name != "LFM2"])
 def test_a_call_is_found_without_its_first_tag(name):
+    """LFM2's would be plain Python, which stays text."""
     dialect = DIALECTS[name]
     before = "" if dialect.is_object else "I will search."
     reply = f"{before}\n{written(dialect).removeprefix(dialect.opening or dialect.marker)}"

@@ -41,6 +41,8 @@ every_template = pytest.mark.parametrize("name", TEMPLATES)
 
 
 def calls_for(name):
+    if "LFM2" in name:  # its template does not escape a backslash, so that would be read as Python reads it
+        return [("forecast", ARGUMENTS | {"note": ARGUMENTS["note"].replace("\\", "")}), CALLS[1]]
     return CALLS[:1] if ("Llama-3" in name and "Hermes" not in name) or "gpt-oss" in name else CALLS
 
 
@@ -101,7 +103,7 @@ def prompt_of(tokenizer, messages, tools=TOOLS):
     [
         *TEMPLATES,
         *("Kimi-K2-Instruct", "Kimi-K2-Thinking", "deepseek-ai-DeepSeek-R1-Distill-Llama-8B", "google-gemma-2-2b-it"),
-        *("ibm-granite-granite-3.3-2B-Instruct", "HuggingFaceTB-SmolLM3-3B"),
+        *("ibm-granite-granite-3.3-2B-Instruct", "HuggingFaceTB-SmolLM3-3B", "LFM2-8B-A1B", "LFM2.5-Instruct"),
     ],
 )
 def test_tools_calls_and_results_all_reach_the_prompt(llama_cpp_source, name):
@@ -110,7 +112,7 @@ def test_tools_calls_and_results_all_reach_the_prompt(llama_cpp_source, name):
     assert prompt.count("53111") == 1
     assert prompt.index("53111") < prompt.index("wet!") < prompt.index("noon!")
     assert "get-time" in prompt[prompt.index("53111") : prompt.index("noon!")]
-    assert '\\"53111' not in prompt and "'53111" not in prompt
+    assert '\\"53111' not in prompt and ": '53111" not in prompt
 
 
 @pytest.mark.parametrize(

@@ -55,8 +55,9 @@ void convolve(const Pass& pass, const op::Convolve& op, float* history, int firs
       for (int at = 0; at < count; ++at) sums[at] += row[at] * taps[tap * channels + at];
       std::copy_n(tap + 1 < past ? row + channels : values, count, row);
     }
-    std::fill_n(values, count, 1.0f);
-    pass.kernels().gate(values, sums, count, {Activation::kSilu});
+    if (op.silu)
+      pass.kernels().gate(sums, sums, count, {.activation = Activation::kSilu, .has_gate = false});
+    std::copy_n(sums, count, values);
   }
 }
 

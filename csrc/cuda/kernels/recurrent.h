@@ -64,7 +64,7 @@ HL_KERNEL(32 * kMostSegments, 1) convolve(HL_ARGUMENTS Convolution job) {
         if (age <= last) sum += weights[age] * inputs[age];
         if (age > 0) inputs[age] = inputs[age - 1];
       }
-      *value_of(max(first + k, 0)) = sum * sigmoid(sum);
+      *value_of(max(first + k, 0)) = job.silu ? sum * sigmoid(sum) : sum;
     }
   }
   if (segment.end < run.count) return;

@@ -1,0 +1,102 @@
+"""Parses a tool call's arguments in Python's notation, as in f(city='Ulm', days=3), and passes them on as JSON."""
+
+import ast
+import re
+from collections.abc import Collection
+
+from hybridload.text.call_arguments import Cursor, JsonReader, MismatchError, Reading, Sink, as_json, escaping
+
+_KEY = re.compile(r"[^\n=,()'\"]*")
+_PLAIN = re.compile(r"""[^'"\\]*""")
+_QUOTES = ("'", '"')
+_ESCAPE = re.compile(r"""\\([\\'"abfnrtv0]|x[\da-fA-F]{2}|u[\da-fA-F]{4}|U00(0[\da-fA-F]|10)[\da-fA-F]{4})""")
+_UNFINISHED_ESCAPE = re.compile(r"\\([xuU][\da-fA-F]{0,7})?\Z")
+
+
+class KeywordReader(JsonReader):
+    """Reads keyword arguments, whose values are literals of Python or of JSON."""
+
+    def __init__(self, cursor: Cursor, functions: Collection[str]) -> None:
+        super().__init__(cursor)
+        self._functions = functions
+
+    def arguments(self, sink: Sink) -> Reading[None]:
+        """Passes on what is in the parentheses, as a JSON object without its braces."""
+        cursor, comma = self._cursor, ""
+        yield from cursor.expect("(")
+        while not ((yield from cursor.take(")")) or (comma and (yield from cursor.take(", )")))):
+            if comma:
+                yield from cursor.expect(",")
+            if not (key := (yield from self._keyword())):
+                raise MismatchError
+            sink(f"{comma}{as_json(key)}: ")
+            yield from self.value(sink)
+            comma = ", "
+
+    def value(self, sink: Sink, depth: int = 0) -> Reading[None]:
+        if (quote := (yield from self._cursor.skip_blank())) in _QUOTES:
+            yield from self._python_string(sink, quote, is_argument=depth == 0)
+        else:
+            yield from super().value(sink, depth)
+
+    def _keyword(self) -> Reading[str]:
+        """Reads an argument's name and its equals sign. Returns nothing if they do not come."""
+        yield from self._cursor.skip_blank()
+        key = (yield from self._cursor.run(_KEY)).rstrip()
+        return key if (yield from self._cursor.take("=")) else ""
+
+    def _python_string(self, sink: Sink, quote: str, *, is_argument: bool) -> Reading[None]:
+        """Passes on a string.
+
+        Templates write an argument without escaping its quotes, and models learn that. So what follows a quote decides
+        whether it ends the argument.
+        """
+        cursor, write = self._cursor, escaping(sink)
+        cursor.at += len(quote)
+        sink('"')
+        while True:
+            yield from cursor.stream(_PLAIN, write)
+            if not (character := (yield from cursor.peek())):
+                raise MismatchError
+            if character == "\\":
+                yield from self._escape(sink)
+                continue
+            cursor.at += 1
+            if character == quote and (not is_argument or (yield from self._sees_end_of_argument())):
+                sink('"')
+                return
+            write(character)
+
+    def _escape(self, sink: Sink) -> Reading[None]:
+        """Passes on what a backslash stands for. As in Python, one that starts no escape stands for itself."""
+        cursor = self._cursor
+        while not (escape := _ESCAPE.match(cursor.text, cursor.at)):
+            if cursor.has_ended or not _UNFINISHED_ESCAPE.match(cursor.text, cursor.at):
+                cursor.at += 1
+                sink("\\\\")
+                return
+            yield
+        cursor.at = escape.end()
+        if escape[1][0] == "u":  # JSON's too, and perhaps half of a surrogate pair
+            sink(escape[0])
+        else:
+            escaping(sink)(ast.literal_eval(f"'{escape[0]}'"))
+
+    def _sees_end_of_argument(self) -> Reading[bool]:
+        """Whether another keyword comes next, or the end of the calls, or the next call."""
+        cursor, start = self._cursor, self._cursor.at
+        has_comma = yield from cursor.take(",")
+        if not (yield from cursor.take(")")):
+            found = has_comma and bool((yield from self._keyword()))
+        elif (yield from cursor.take(",")):
+            yield from cursor.skip_blank()
+            found = (yield from cursor.take_name(self._functions, "(")) is not None
+        else:
+            found = (yield from cursor.sees("] <|")) or not (yield from self._more_than_bracket())
+        cursor.at = start
+        return found
+
+    def _more_than_bracket(self) -> Reading[bool]:
+        """Whether the text goes on, after a closing bracket if there is one. Models leave out the last tags."""
+        yield from self._cursor.take("]")
+        return bool((yield from self._cursor.skip_blank()))
