@@ -56,7 +56,7 @@ def _without_family(origin: str, values: dict[str, Any], reason: str) -> Identit
 
 def _unknown_family(origin: str, name: object, *, is_gguf: bool) -> str:
     kind, remedy = "architecture" if is_gguf else "model_type", llama_cpp_advice.advice(name, is_gguf=is_gguf)
-    known = ", ".join(family.name for family in all_families() if not family.recognizes)
+    known = ", ".join(family.name for family in all_families())
     return f"{origin} has the {kind} {name!r:.80}, which is not supported. The families are: {known}. {remedy}"
 
 
