@@ -25,8 +25,9 @@ struct Attend {
   std::optional<BlockRule> rule;  // if the selection names blocks, for each key head
   std::optional<Slot> totals, earlier_totals;
   std::optional<Slot> ahead;  // a token must see no less than the one before it
+  bool stores;                // otherwise the keys and values only give the cache's shape
   HL_RECORD(Attend, queries, keys, values, scale, state, output, sinks, selection, rule, totals,
-            earlier_totals, ahead)
+            earlier_totals, ahead, stores)
 
   // The positions in a selected block, or 0; and the first position that uses the selection.
   int block() const { return rule ? rule->block : 0; }

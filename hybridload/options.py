@@ -303,7 +303,7 @@ class LoadOptions(SourceOptions):
     )
     quant: str | None = option(None, ValueKind("TYPE"), "Quantize float weights while loading, such as to Q8_0.")
     draft: PathLike = option(
-        "auto", PathOrText("PATH"), "Speculate with auto, mtp, ngram, an Eagle3 head or a smaller model; or none."
+        "auto", PathOrText("PATH"), "Speculate with auto, mtp, ngram, an Eagle3 head, an assistant or a model; or none."
     )
     draft_vocab: PathLike | None = option(
         None, PathOrText("FILE"), "Draft only frequent tokens: those in CPM.cu's .pt, or in a text."

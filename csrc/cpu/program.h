@@ -90,7 +90,7 @@ struct Pass {
     }
   }
 
-  // Of each token; zeros once only the rows with logits are kept.
+  // Of each token.
   void list_positions(std::vector<int>& positions) const {
     positions.assign(tokens, 0);
     each_span([&](const Span& span, int row) {

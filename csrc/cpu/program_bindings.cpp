@@ -62,7 +62,7 @@ struct CheckedProgram : Program {
 
 void add_embedding(CheckedProgram& program, const Matrix& table, float scale, Slot output) {
   require(!table.transposed && table.columns == output.width, "a misshapen embedding");
-  program.vocabulary = table.rows;
+  if (!program.vocabulary || table.rows < program.vocabulary) program.vocabulary = table.rows;
   program.append(cpu::embed(table, scale, output), {output});
 }
 

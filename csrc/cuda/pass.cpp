@@ -24,6 +24,7 @@ Pass::Pass(Gpu& gpu, const GpuScratch& scratch, std::span<const Span> spans, uin
       totals(checked_totals(spans)),
       layout(scratch.layout(totals.tokens)),
       tokens(totals.tokens),
+      runs(spans.size()),
       start_(scratch_start) {}
 
 void Pass::flush() {

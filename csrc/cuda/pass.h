@@ -102,6 +102,7 @@ class Pass {
   const GpuScratch::Layout layout;
 
   int first_row = 0, tokens;  // the rows that steps work on
+  int runs;                   // the spans that those belong to
   ExpertMode mode = ExpertMode::kResident;
   std::vector<LayerUse> layer_uses;
   const ExpertLayer* streamed = nullptr;  // whose experts are on their way

@@ -13,7 +13,8 @@ namespace hybridload::HL_TARGET {
 Program::Program(Gpu& gpu, const GpuScratch& scratch, std::vector<std::span<uint8_t>> states)
     : scratch_(scratch),
       states_(std::move(states)),
-      description_(gpu.memory.on_host(scratch.layout(gpu.most_tokens).activations)) {}
+      description_(gpu.memory.on_host(scratch.layout(gpu.most_tokens).activations)),
+      of_logit_rows_(gpu.memory.on_host(scratch.layout(gpu.most_tokens).pages)) {}
 
 const Slot& Program::use(const Slot& slot) const {
   require(slot.offset >= 0 && slot.end() <= scratch_.row_floats,
@@ -91,6 +92,10 @@ std::pair<KvCache, KvCache> caches_for(const Slot& keys, const std::optional<Slo
   second.first_page += first.page_bytes;
   first.page_bytes = second.page_bytes += first.page_bytes;
   return {first, second};
+}
+
+int spans_with_logits(const Pass& pass) {
+  return std::ranges::count_if(pass.spans, &Span::n_logits);
 }
 
 // The room that each of the pass's tokens gets for its scores, of the `most` that any can need. A
@@ -181,11 +186,10 @@ void Program::add(const op::Attend& op) {
     job.keys.page_tables = job.values.page_tables = tables_in(pass);
     job.selections = op.selection ? pass.at(*op.selection) : nullptr;
     job.ahead = op.ahead ? pass.at(*op.ahead) : nullptr;
-    const int runs = static_cast<int>(pass.spans.size());
-    pass.row(row::ToCache{op.keys, job.keys});
-    if (op.values) pass.row(row::ToCache{*op.values, job.values});
+    if (op.stores) pass.row(row::ToCache{op.keys, job.keys});
+    if (op.stores && op.values) pass.row(row::ToCache{*op.values, job.values});
     prepare_attention(pass, job, op.queries, op.scale);
-    if (job.dense_until > 0) launch_attention(pass.gpu.device, job, pass.tokens, runs);
+    if (job.dense_until > 0) launch_attention(pass.gpu.device, job, pass.tokens, pass.runs);
     if (job.dense_until / kPage < page_tables_.width) {
       launch_gathered_attention(pass.gpu.device, job, pass.tokens);
     }
@@ -304,7 +308,7 @@ void Program::add_in_order(auto job, const State& state, int64_t state_floats) {
                      pass.scratch.row_floats,
                      pass.token_table(),
                      pass.run_table(),
-                     int(pass.spans.size()),
+                     pass.runs,
                      pass.tokens,
                      reinterpret_cast<float*>(memory.data()),
                      state_floats};
@@ -365,10 +369,17 @@ void Program::add(const op::FinishExperts&) {
 
 void Program::add(const op::KeepLogitRows& op) {
   has_all_tokens_ = false;
-  steps_.push_back([op](Pass& pass) {
-    if (pass.totals.n_logits < pass.tokens) pass.flush();  // rows read each other
+  steps_.push_back([this, op](Pass& pass) {
+    if (pass.totals.n_logits == pass.tokens) return pass.row(op);
+    pass.flush();  // rows read each other
     pass.tokens = pass.totals.n_logits;
-    if (pass.tokens) pass.row(op);
+    pass.runs = spans_with_logits(pass);
+    if (!pass.tokens) return;
+    pass.row(op);
+    pass.flush();
+    const int64_t tables = pass.layout.tokens;
+    pass.gpu.device.copy(pass.scratch_at<uint8_t>(tables), of_logit_rows_ + tables,
+                         pass.layout.pages - tables, kCompute);
   });
 }
 
@@ -397,13 +408,18 @@ void Program::add_logits(Gpu& gpu, Slot x, Weight head) {
 int Program::describe(Pass& pass, const PageTables& tables) {
   auto* tokens = reinterpret_cast<Token*>(description_ + pass.layout.tokens);
   auto* runs = reinterpret_cast<Run*>(description_ + pass.layout.runs);
+  auto* kept_tokens = reinterpret_cast<Token*>(of_logit_rows_ + pass.layout.tokens);
+  auto* kept_runs = reinterpret_cast<Run*>(of_logit_rows_ + pass.layout.runs);
   const int number = pass.gpu.next_pass();
   int row = 0, kept = 0;
   for (const Span& span : pass.spans) {
     *runs++ = {row, span.tokens};
+    if (span.n_logits) *kept_runs++ = {kept, span.n_logits};
     for (int token = 0; token < span.tokens; ++token, ++row) {
       tokens[row] = {span.position + token, span.sequence, number, row};
-      if (token >= span.tokens - span.n_logits) tokens[kept++].logit_row = row;
+      if (token < span.tokens - span.n_logits) continue;
+      kept_tokens[kept] = tokens[row];
+      tokens[kept++].logit_row = row;
     }
   }
   std::copy_n(tables.pages, scratch_.page_entries,
@@ -427,7 +443,7 @@ void Program::queue(Pass& pass) {
 const Program::Recording* Program::recording_of(const Pass& like) {
   constexpr size_t kMostGraphs = 32;  // each takes megabytes of the margin that the plan leaves
   Gpu& gpu = like.gpu;
-  const Shape shape{like.tokens, static_cast<int>(like.spans.size()), like.totals.n_logits,
+  const Shape shape{like.tokens, like.runs, like.totals.n_logits, spans_with_logits(like),
                     like.mode};
   if (const auto found = recordings_.find(shape); found != recordings_.end()) {
     found->second.last_use = ++replays_;

@@ -69,7 +69,8 @@ class Program {
     std::vector<LayerUse> layer_uses;
     int64_t last_use;  // as `replays_` was then
   };
-  using Shape = std::tuple<int, int, int, ExpertMode>;  // tokens, spans and rows of logits
+  // Tokens and spans: all of them, and those with logits.
+  using Shape = std::tuple<int, int, int, int, ExpertMode>;
 
   void add_row(auto operation) {
     steps_.push_back([=](Pass& pass) { pass.row(operation); });
@@ -90,7 +91,8 @@ class Program {
 
   const GpuScratch scratch_;
   const std::vector<std::span<uint8_t>> states_;
-  uint8_t* const description_;  // of a pass, on the host
+  uint8_t* const description_;    // of a pass, on the host
+  uint8_t* const of_logit_rows_;  // its tokens and runs, once only the rows with logits are kept
   std::optional<LogitRows> logits_;
   PageTables page_tables_;  // their shape
   std::vector<Step> steps_;

@@ -10,6 +10,7 @@ from hybridload.program.operations import ImagePositions, Program
 from hybridload.program.recorder import Recorder
 from hybridload.program.slots import Row, Slot
 from hybridload.schema.rope import Rope
+from hybridload.schema.states import KvState, State
 from hybridload.schema.table import Table
 
 _ROPE_OFFSETS, _AHEAD = "rope offsets", "ahead"  # the carried values of `ImagePositions`
@@ -34,7 +35,8 @@ def record_stages(
             outputs = decoder.run_to_logits(x, aux_layers)
         else:
             outputs = [*decoder.run_layers(x, aux_layers, keeps_all=True)[1], decoder.between_stages]
-        programs.append(decoder.ops.program(*outputs))
+        only_logit_rows = index == len(layer_ranges) - 1 and logit_rows_aux_layer(spec) in aux_layers
+        programs.append(decoder.ops.program(*outputs, logit_rows=only_logit_rows))
     return programs
 
 
@@ -86,6 +88,11 @@ def final_aux_layer(spec: Spec, *, normalized: bool) -> int:
     return len(spec.layers) + normalized
 
 
+def logit_rows_aux_layer(spec: Spec) -> int:
+    """The number for the hidden states that the head takes, of only the tokens with logits. It goes with no other."""
+    return len(spec.layers) + 2
+
+
 class Decoder:
     """Records a range of a model's layers, and what comes before or after them, into `ops`."""
 
@@ -98,6 +105,7 @@ class Decoder:
 
     def _record_shared_angles(self) -> None:
         ropes = dict.fromkeys(rope for layer in self.layers for rope in self.spec.layers[layer].ropes)
+        self._angles = {}
         self._angles = {rope: self._angles_for(rope, 0) for rope in ropes}
 
     def _angles_for(self, rope: Rope, delay: int) -> Slot:
@@ -157,7 +165,7 @@ class Decoder:
         if self.spec.images:
             offsets = self._carried.get(_ROPE_OFFSETS)
             self._positions = ImagePositions(
-                offsets and offsets.split(offsets.width // _AXES), self._carried.get(_AHEAD)
+                offsets and offsets.split(offsets.width // _AXES), self._carried.get(_AHEAD), self.spec.images.token_id
             )
             self._record_shared_angles()
         return self._carried.pop("")
@@ -189,46 +197,82 @@ class Decoder:
     def run_layers(self, x: Slot, aux_layers: Sequence[int], *, keeps_all: bool = False) -> tuple[Slot, list[Slot]]:
         """Records its layers, and returns the hidden state and the aux hidden states.
 
-        Unless it `keeps_all`, the model's last layer ends with only the tokens that need logits.
+        Unless it `keeps_all`, only the tokens that need logits go on once all states have been written.
         """
-        aux = {}
+        aux, uncut = {}, self._within_shared_windows()
+        last_layer, last_sublayers = (self.layers.stop, 0) if keeps_all else self._end_of_writing(aux_layers)
         for layer in self.layers:
-            if layer != self.layers.start:
+            if self.layers.start < layer <= last_layer and layer not in uncut:
                 self.ops.cut()
-            if self.spec.images and layer:
+            if self.spec.images and 0 < layer <= last_layer:
                 self.ops.add_features(layer, x)
             if layer in aux_layers:
                 aux[layer] = self.ops.concatenate(x)
-            x = self._run_layer(layer, x, drops_rows=layer == len(self.spec.layers) - 1 and not keeps_all)
+            x = self._run_layer(layer, x, last_sublayers if layer == last_layer else None)
         return x, [aux[layer] for layer in aux_layers if layer in aux]
+
+    def _uses_of_states(self) -> dict[State, list[tuple[int, int]]]:
+        """For each state of its layers, the layer and the sublayer of each use, in order."""
+        uses: dict[State, list[tuple[int, int]]] = {}
+        for layer in self.layers:
+            for index, sublayer in enumerate(self.spec.layers[layer].sublayers):
+                for state in (each for block in sublayer.block.with_inner() for each in block.states(layer)):
+                    uses.setdefault(state, []).append((layer, index))
+        return uses
+
+    def _within_shared_windows(self) -> set[int]:
+        """The layers before which a pass must not stop, as later passes would overwrite a ring that it has to read."""
+        windows = (
+            uses for state, uses in self._uses_of_states().items() if isinstance(state, KvState) and state.window
+        )
+        return {layer for uses in windows for layer in range(uses[0][0] + 1, uses[-1][0] + 1)}
+
+    def _end_of_writing(self, aux_layers: Sequence[int]) -> tuple[int, int]:
+        """The last layer that needs all tokens, for a state or for its aux hidden states, and in how many sublayers."""
+        ends = [(layer, 0) for layer in (self.layers.start, *aux_layers) if layer < self.layers.stop]
+        for (layer, index), *_ in self._uses_of_states().values():
+            ends_layer = index + 1 == len(self.spec.layers[layer].sublayers) and layer + 1 in self.layers
+            ends.append((layer + 1, 0) if ends_layer else (layer, index + 1))
+        return max(ends, default=(self.layers.stop, 0))
 
     def run_to_logits(self, x: Slot, aux_layers: Sequence[int]) -> list[Slot]:
         """Records its layers and the head, and returns the aux hidden states."""
-        has_final_aux = any(each >= len(self.spec.layers) for each in aux_layers)
+        has_final_aux = any(len(self.spec.layers) <= each < logit_rows_aux_layer(self.spec) for each in aux_layers)
         x, aux = self.run_layers(x, aux_layers, keeps_all=has_final_aux)
-        normalized = self.for_head(x)
+        normalized = with_logits = self.for_head(x)
         if not self.spec.head:
-            self.logits(self.ops.keep_logit_rows(normalized) if has_final_aux or not self.layers else normalized)
+            with_logits = self.ops.keep_logit_rows(normalized) if has_final_aux or not self.layers else normalized
+            self.logits(with_logits)
         finals = {
             final_aux_layer(self.spec, normalized=False): x,
             final_aux_layer(self.spec, normalized=True): normalized,
+            logit_rows_aux_layer(self.spec): with_logits,
         }
         return aux + [finals[each] for each in aux_layers if each in finals]
 
-    def _run_layer(self, layer: int, x: Slot, *, drops_rows: bool) -> Slot:
-        """Records a layer. If it `drops_rows`, only tokens that need logits go on after its last stateful block."""
+    def _run_layer(self, layer: int, x: Slot, for_all: int | None) -> Slot:
+        """Records a layer. With `for_all`, only the tokens that need logits go on after that many sublayers."""
         sublayers = self.spec.layers[layer].sublayers
-        if drops_rows:
-            needs_all = [
-                any(block.states(layer) or block.carried(layer) for block in each.block.with_inner())
-                for each in sublayers
-            ]
-            cut = max((index + 1 for index in range(len(sublayers)) if needs_all[index]), default=0)
-            self._add(layer, sublayers[:cut], x)
-            x, sublayers = self.ops.keep_logit_rows(x), sublayers[cut:]
-        self._add(layer, sublayers, x)
+        for block in self.spec.layers[layer].blocks:
+            with self.ops.scope():
+                block.enter_layer(self.scope(layer), x)
+        self._add(layer, sublayers[:for_all], x)
+        if for_all is not None:
+            x = self._keep_logit_rows(x, layer, sublayers[for_all:])
+            self._add(layer, sublayers[for_all:], x)
         if self.spec.layers[layer].scaled:
             self.ops.affine(x, self.scope(layer).vector("layer_output_scale.weight"))
+        return x
+
+    def _keep_logit_rows(self, x: Slot, layer: int, rest: Sequence[Sublayer]) -> Slot:
+        """The carried values and the angles go with x, if the `rest` of this layer or a later layer needs any."""
+        later = [(layer, block) for each in rest for block in each.block.with_inner()]
+        later += [(index, block) for index in self.layers if index > layer for block in self.spec.layers[index].blocks]
+        if not any(block.carried(index) or block.states(index) for index, block in later):
+            return self.ops.keep_logit_rows(x)
+        x = self._lay_out(lambda _: self.ops.keep_logit_rows(self.between_stages))
+        if not self.spec.images:
+            self._record_shared_angles()
         return x
 
     def _add(self, layer: int, sublayers: Sequence[Sublayer], x: Slot) -> None:

@@ -96,6 +96,7 @@ class Family:
     # What is more than a renaming: config fields from GGUF keys, and GGUF keys from a config.
     from_gguf: Callable[[GgufFields], Fields] = lambda fields: {}
     to_gguf: Callable[[Config, Spec], Fields] = lambda config, spec: {}
+    to_config: Callable[[Fields], Fields] = lambda values: values  # nests the fields, as transformers wants them
     # Whether a GGUF of an architecture that several families share is of this one. A family without it gets the rest.
     claims: Callable[[GgufFields], bool] | None = None
     # Architectures that are not its own, and which of their files hold a model of this family.
@@ -104,6 +105,7 @@ class Family:
     table: Callable[[Spec, Naming], Table] = build_table  # for more than a `Naming` can say
     images: Callable[[Config], ImageInputs] = lambda config: ImageInputs()  # if it comes with a vision tower
     mtp: MtpSpec | None = None  # its multi-token prediction layer, which a checkpoint may lack
+    has_assistant: bool = False  # which is a model of its own, and takes that layer's place
     # What an Eagle3 head for such a model multiplies the model's hidden states by, and its own residuals.
     eagle_scales: Callable[[Spec], tuple[float, float]] = lambda spec: (1.0, 1.0)
     is_encoder: bool = False  # it only ever embeds or reranks, as BERT does

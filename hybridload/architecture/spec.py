@@ -13,6 +13,7 @@ from hybridload.blocks.feed_forward import Experts
 from hybridload.blocks.streams import Streams
 from hybridload.schema.rope import Rope
 from hybridload.schema.rows import LayerRows
+from hybridload.schema.states import State
 
 Kind = TypeVar("Kind", bound=Component)
 
@@ -42,6 +43,10 @@ class Layer:
     def ropes(self) -> list[Rope]:
         """The RoPEs of all its blocks."""
         return [rope for block in self.blocks for rope in block.ropes]
+
+    def states(self, index: int) -> list[State]:
+        """The KV caches and recurrent states that it uses as the layer of that index."""
+        return list(dict.fromkeys(state for block in self.blocks for state in block.states(index)))
 
     def add_tensors(self, rows: LayerRows) -> None:
         """Adds its weights to the tensor table."""
@@ -74,6 +79,7 @@ class ImageInputs:
 
     rope_sections: tuple[int, ...] = ()  # M-RoPE: how many pairs follow time, rows and columns
     bidirectional: Literal["all_layers", "sliding_layers"] | None = None  # where an image's tokens see each other
+    token_id: int | None = None  # whose per-layer embeddings they get
 
     def rope_axes(self, pairs: int) -> tuple[int, ...]:
         """The axis that each pair follows. They take turns until an axis has its section, and time has the rest."""
@@ -98,6 +104,7 @@ class Spec:
     has_final_norm: bool = True
     norm_offset: float = 0.0  # added to the norms' weights
     eagle: Eagle | None = None  # if it is an Eagle3 head, which runs only as another model's draft
+    backbone_hidden: int = 0  # the hidden size of that other model, if it is an assistant, which likewise is a draft
     usual_context: int = 0  # the longest that it was trained for, if that may be less than its positions allow
     stem: Stem | None = None  # None for a plain token embedding
     head: Head | None = None  # None for logits; a model with any other head is an encoder, and generates nothing
@@ -106,6 +113,11 @@ class Spec:
     def add_layer_tensors(self, index: int, rows: LayerRows) -> None:
         """Adds one layer's weights to the tensor table."""
         self.layers[index].add_tensors(rows)
+
+    @property
+    def draft_kind(self) -> str | None:
+        """What it is, in words, if it cannot run without the model whose draft it is."""
+        return "an Eagle3 head" if self.eagle else "an assistant" if self.backbone_hidden else None
 
     @property
     def is_causal(self) -> bool:

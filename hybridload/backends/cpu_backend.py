@@ -7,7 +7,7 @@ import numpy as np
 from hybridload import system
 from hybridload.backends.cpu_lowering import CpuProgram
 from hybridload.backends.cpu_weights import CpuWeights
-from hybridload.backends.image_rows import add_features, stops_for_features, write_positions
+from hybridload.backends.image_rows import add_features, ids_to_look_up, stops_for_features, write_positions
 from hybridload.backends.interface import ExpertCounts, Output, Span, joined_hidden, outputs_by_span, place_spans
 from hybridload.backends.kv_cache import StateLayout, StatePool
 from hybridload.backends.page_layout import erase_on_cpu
@@ -109,7 +109,7 @@ class CpuBackend:
                 self._weights.machine,
                 rows,
                 place_spans(spans, self.states.page_tables),
-                token_ids=np.array([each for span in spans for each in span.token_ids], np.int32),
+                token_ids=ids_to_look_up(spans, self.program.image_positions),
                 states=self._buffers,
                 page_tables=self.states.page_tables,
                 logits=logits,

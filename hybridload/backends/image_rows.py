@@ -6,6 +6,7 @@ A program has an `AddFeatures` wherever features may enter. A pass with images s
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hybridload.backends.interface import Span
 from hybridload.program.operations import AddFeatures, ImagePositions
@@ -51,6 +52,17 @@ def add_features(rows: Floats, spans: Sequence[Span], op: AddFeatures) -> None:
     hidden = rows[:, _columns(op.x)]
     for own, features in _features(spans, op):
         hidden[own] = hidden[own] + features if op.layer else features
+
+
+def ids_to_look_up(spans: Sequence[Span], slots: ImagePositions | None) -> NDArray[np.int32]:
+    """The token ids of a pass, with the one that stands in for an image's tokens, if the model has one."""
+    token_ids = np.array([each for span in spans for each in span.token_ids], np.int32)
+    if slots and slots.token_id is not None:
+        for span, row in _with_images(spans):
+            own = token_ids[row : row + len(span.token_ids)]
+            for run in runs_within(span.images, span.position, span.end):
+                own[max(0, run.position - span.position) : run.end - span.position] = slots.token_id
+    return token_ids
 
 
 def write_positions(rows: Floats, spans: Sequence[Span], slots: ImagePositions) -> None:

@@ -24,6 +24,7 @@ class Network:
     parts: Parts
     programs: Sequence[Sequence[Program]]  # [pipeline][stage]; the pipelines share their weights and states
     aux_layers: Sequence[int] = ()  # whose hidden states the programs hand to a draft
+    model_layers: int = 0  # for a draft that reads the KV caches of so many of the model's last layers
     lookup: Program | None = None  # on a cluster, the embedding lookup, after which other machines run their layers
 
 
@@ -163,6 +164,8 @@ class Pipeline:
             earlier.append(each[:, :-width].copy())  # a view would keep all of it
 
     def _joined_aux(self, earlier: list[Floats], last: Floats | None) -> Floats:
+        if last is not None and len(self._aux_order) == 1:  # it may have only the rows with logits
+            return last
         joined = np.hstack(earlier if last is None else [*earlier, last])
         if not len(self._aux_order):
             return joined

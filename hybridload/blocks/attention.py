@@ -52,9 +52,15 @@ class Attention(Block):
     causal: bool = True  # otherwise each token sees its whole sequence, which must be in one pass
     given_angles: int = 0  # the pairs of a head that are rotated by ANGLES, which an encoder's stem fills
     angle_groups: int = 1  # the equal pieces of a head that each have their pairs within them
+    lends_kv: bool = False  # to later layers; see `SharedAttention`
+
+    def lent_kv(self, layer: int) -> dict[str, int]:
+        """The carried values in which a layer that `lends_kv` leaves each token's keys and values."""
+        return {f"{name} of layer {layer}": self.kv_heads * self.head_dim for name in ("keys", "values")}
 
     def carried(self, layer: int) -> dict[str, int]:
-        return {ANGLES: 2 * self.given_angles} if self.given_angles else {}
+        angles = {ANGLES: 2 * self.given_angles} if self.given_angles else {}
+        return angles | self.lent_kv(layer) if self.lends_kv else angles
 
     @property
     def inner(self) -> tuple[Component, ...]:
@@ -128,6 +134,8 @@ class Attention(Block):
             self.temperature.apply(scope, queries)
         if rule and not rule.use_nope:
             selection = self._select_blocks(scope, rule, queries, keys, values)
+        for value, name in zip((keys, values), self.lent_kv(scope.layer)) if self.lends_kv else ():
+            ops.copy(value, scope.carried[name].split(self.kv_heads))
         if self.causal:
             state = self.cache(scope.layer)
             sinks = scope.vector("attn_sinks.weight") if self.sinks else None

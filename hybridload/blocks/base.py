@@ -59,7 +59,7 @@ class Component(ABC):
         """Adds its weights to the tensor table, with their names in both formats. That includes its inner parts'."""
 
     def states(self, layer: int) -> tuple[State, ...]:
-        """The KV caches and recurrent states that it keeps for each sequence."""
+        """The KV caches and recurrent states that it uses for each sequence, which may be another layer's."""
         return ()
 
     def carried(self, layer: int) -> dict[str, int]:
@@ -68,6 +68,9 @@ class Component(ABC):
 
     def look_up(self, scope: LayerScope) -> None:  # noqa: B027
         """Fills those carried values that depend on token ids alone. This runs with the embedding, on the CPU."""
+
+    def enter_layer(self, scope: LayerScope, x: Slot) -> None:  # noqa: B027
+        """Fills those carried values that depend on the hidden state x, as that enters its layer."""
 
     @property
     def ropes(self) -> tuple[Rope, ...]:

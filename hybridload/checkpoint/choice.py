@@ -14,7 +14,7 @@ from hybridload.sources.local import Location
 
 Assemble = Callable[[Source, Sequence[Addition]], Assembly]
 
-_HEAD_ARCHITECTURES = ("eagle3", "dflash", "dspark")
+_HEAD_ARCHITECTURES = ("eagle3", "dflash", "dspark", "gemma4-assistant")
 _IN_EVERY_MODEL = (*EMBEDDING_NAMES, HEAD, "lm_head.weight")  # one of these, at least
 
 

@@ -69,6 +69,8 @@ def _text_part(config: Mapping[str, Any]) -> dict[str, Any]:
         return {**config, **layer}
     if not isinstance(text := config.get("text_config"), dict):
         return dict(config)
+    if "backbone_hidden_size" in config:  # an assistant, which is more than its text model
+        return text | {name: config[name] for name in config if name != "text_config"}
     return {
         "model_type": config.get("model_type"),
         **{name: config[name] for name in _INHERITED if name in config},

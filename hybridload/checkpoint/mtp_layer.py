@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 
 from hybridload.architecture.tensors import EMBEDDING, HEAD, build_table
 from hybridload.checkpoint import validation
@@ -57,13 +58,18 @@ def mtp_in(source: Source, model: Assembly) -> Assembly | None:
     return mtp
 
 
+def named_side_file(main: Source) -> Path:
+    """Where the side file lies that has the model's very name."""
+    return main.path.with_name(side_file_name(main.path.name))
+
+
 def _own_side_files(main: Source) -> list[Source]:
     """The files beside a model that hold only its MTP layer.
 
     A folder may have GGUFs of many models, so a GGUF's has its very name. Safetensors share their folder's config,
     so any of them will do, whether or not the index lists it.
     """
-    named = main.path.with_name(side_file_name(main.path.name))
+    named = named_side_file(main)
     others = [] if main.format == "gguf" else sorted(named.parent.glob("[!.]*.safetensors"))
     own = {main.folder / name for name in main.files.names}
     paths = [path for path in dict.fromkeys([named, *others]) if path not in own and path.is_file()]

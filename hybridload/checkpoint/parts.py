@@ -88,7 +88,7 @@ def _in_shape(tensor: StoredTensor, entry: Entry, flattened: bool) -> StoredTens
     if entry.parts[0].may_be_padded and is_plain_vector and tensor.shape[0] > entry.parts[0].rows:
         tensor = replace(tensor, shape=(entry.parts[0].rows,))
     same = tensor.shape[0] == math.prod(entry.shape) if flattened else _squeezed(tensor.shape) == _squeezed(entry.shape)
-    whole_blocks = entry.shape[-1] % tensor.type.block_values == 0
+    whole_blocks = math.prod(entry.shape[-1:]) % tensor.type.block_values == 0
     return tensor.reshaped(*entry.shape) if same and whole_blocks and not tensor.scales else tensor
 
 

@@ -177,7 +177,7 @@ def _config_files(
             **(wrapper_fields(tower, checkpoint) if tower else {}),
         }
     yield from processor_files(tower) if tower else ()
-    yield json_file("config.json", config)
+    yield json_file("config.json", identity.family.to_config(config))
 
 
 def safetensors_files(

@@ -197,8 +197,8 @@ def _logits(checkpoint: Checkpoint, ids: list[int]) -> Floats:
 
 
 def _logit_difference(first: Checkpoint, second: Checkpoint, text: str, rows: int) -> LogitDifference:
-    if first.parts.spec.eagle or second.parts.spec.eagle:
-        raise OptionError("An Eagle3 head has no logits without its target. Leave out --logits.", option="logits")
+    if kind := first.parts.spec.draft_kind or second.parts.spec.draft_kind:
+        raise OptionError(f"Without its target, {kind} has no logits. Leave out --logits.", option="logits")
     most = min(MOST_TOKENS, *(longest_context(each.parts.spec, None) for each in (first, second)))
     if not text or not (ids := [each for each in first.tokenizer.encode(text) if each < rows][:most]):
         raise OptionError("The text for comparing logits is empty.", option="text")

@@ -41,9 +41,13 @@ class PlacedLayers:
     """
 
     def __init__(self, model: StartedNetwork) -> None:
-        self._model, self.parts, self.embedding = model, model.network.parts, Embedding(model.cpu)
+        self._model, self.parts = model, model.network.parts
         with_head = self._on_gpu(None)
         self.device = device_of(with_head.gpu) if with_head else torch.device("cpu")
+
+    def embedding(self, name: str) -> Embedding:
+        """Returns the lookup in the part of that name."""
+        return Embedding(self._model.cpu, name)
 
     def linear(self, view: View, layer: int | None) -> TorchLinear:
         """Returns the product with a matrix of that layer. One that belongs to no layer lies with the head."""
@@ -151,7 +155,7 @@ def replace_layers(model: nn.Module, layers: PlacedLayers) -> None:
             packed.product = _product(layers, entry_of(f"{path}.weight"), packed.weight)
             model.set_submodule(path, PackedLinear(weights["weight"], module.bias))
         elif isinstance(module, nn.Embedding):
-            weights["weight"].packed.lookup = layers.embedding
+            weights["weight"].packed.lookup = layers.embedding(entry_of(f"{path}.weight").parts[0].name)
             scale = getattr(module, "scalar_embed_scale", 1.0)
             model.set_submodule(path, PackedEmbedding(weights["weight"], module.padding_idx, scale))
         elif weights:

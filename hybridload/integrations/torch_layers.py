@@ -15,6 +15,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defin
 from hybridload import _native
 from hybridload._native import GPU_MOST_TOP_K
 from hybridload.architecture.decoder import record_experts
+from hybridload.architecture.tensors import EMBEDDING
 from hybridload.backends.cpu_lowering import CpuProgram
 from hybridload.backends.cpu_weights import CpuWeights, gate_up_down
 from hybridload.backends.cuda_lowering import CudaFunction
@@ -172,12 +173,12 @@ def _run(function: _Function, *inputs: Tensor) -> Tensor:
 
 
 class Embedding:
-    """Looks up rows of the packed embedding, always on the host."""
+    """Looks up rows of a packed embedding, always on the host. `name` is that of its part."""
 
-    def __init__(self, cpu: CpuWeights) -> None:
+    def __init__(self, cpu: CpuWeights, name: str = EMBEDDING) -> None:
         ops = Recorder(cpu.parts.table.parts)
-        self._lowered = CpuProgram(ops.program(ops.embed("token_embd", 1.0)), cpu.parts, cpu, None)
-        table = cpu.parts.view("token_embd.weight")
+        self._lowered = CpuProgram(ops.program(ops.embed(name.removesuffix(".weight"), 1.0)), cpu.parts, cpu, None)
+        table = cpu.parts.view(name)
         self.shape, self._watch = table.shape, FileWatch(files_of(table.tensors()))
         self._lease = cpu.lease  # every model has an embedding, so its share of RAM lasts as long as it does
         self._look_up = partial(self._lowered.native.run, cpu.machine)

@@ -121,7 +121,7 @@ class Forecaster:
 
     def forecast(self, assembly: Assembly) -> Forecast | None:
         """Plans a model as loading would. Returns None for one that cannot run by itself."""
-        if assembly.findings.refusals or not (spec := assembly.identity.spec) or spec.eagle:
+        if assembly.findings.refusals or not (spec := assembly.identity.spec) or spec.draft_kind:
             return None
         if spec.head and self.options.cluster:
             message = f"{assembly.name} embeds or reranks texts, which only one machine can do. Leave out `cluster`."

@@ -186,8 +186,8 @@ def parts_to_run(checkpoint: Checkpoint, options: LoadOptions) -> Parts:
 
 def _check_use(checkpoint: Checkpoint, options: LoadOptions) -> None:
     name, parts = checkpoint.name, checkpoint.base_parts
-    if parts.spec.eagle:
-        raise UnsupportedError(f"{name} is an Eagle3 head, not a model. Pass it as `draft` (--draft).", path=name)
+    if kind := parts.spec.draft_kind:
+        raise UnsupportedError(f"{name} is {kind}, not a model. Pass it as `draft` (--draft).", path=name)
     if not options.sparse and any(isinstance(block, Indexer) for layer in parts.spec.layers for block in layer.blocks):
         raise OptionError(
             f"{name} was trained to attend to what its indexer selects, so sparse=False would change its answers. "

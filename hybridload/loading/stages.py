@@ -46,6 +46,8 @@ class StartedNetwork:
     def __init__(self, network: Network, plan: Plan, stages: Sequence[Stage], cpu: CpuWeights) -> None:
         self.network, self.plan, self.stages, self.cpu = network, plan, stages, cpu
         self.gpu_experts: dict[str, GpuExperts] = {}  # by device, for each stage on a GPU
+        self.states: list[StatePool[Any]] = []  # of each stage, once there are pipelines
+        self.model: StartedNetwork | None = None  # whose last stage's KV cache it reads, if it is such a draft
 
     def stage_of(self, layer: int) -> int:
         """Returns the number of the stage that runs a layer. What comes after the last layer is in the last stage."""
@@ -55,6 +57,7 @@ class StartedNetwork:
         """Allocates the KV cache, and returns a pipeline for each of the network's lists of programs."""
         network = self.network
         states = [self._allocate_states(stage, each) for stage, each in zip(self.stages, network.programs[0])]
+        self.states = states = [*states[:-1], self.model.states[-1]] if self.model else states
         watch = FileWatch(network.parts.files(), self._forget_weights)
         return [
             Pipeline(
@@ -182,6 +185,7 @@ def start(
         if draft:
             weights = CpuWeights(draft.parts, machine, lease, copies)  # for the matrices that it borrows
             started.append(StartedNetwork(draft, plan, _draft_stages(plan, draft), weights))
+            started[-1].model = started[0] if draft.model_layers else None
         sizes = {stage.device: stage.gpu for stage in plan.stages if stage.gpu}
         for gpu in gpus:
             if gpu.name in sizes:

@@ -27,12 +27,12 @@ _TOWER_SHARE = 1 / 8  # of a GPU's experts, the most that a vision tower may dis
 
 
 def _plan_with_draft_placed(request: PlanRequest, *, allows_rings: bool) -> Plan:
-    """A draft that leaves the last GPU no room for one layer stays on the CPU."""
+    """A draft that leaves the last GPU no room for one layer stays on the CPU, unless it reads a KV cache there."""
     if request.draft and request.gpus:
         try:
             return Planner(request, draft_on_gpu=True, allows_rings=allows_rings).plan()
         except BudgetError as error:
-            if vars(error)["option"] != "vram":
+            if vars(error)["option"] != "vram" or request.draft.model_layers:
                 raise
     return Planner(request, draft_on_gpu=False, allows_rings=allows_rings).plan()
 
@@ -62,10 +62,15 @@ def make_plan(request: PlanRequest) -> Plan:
     return best
 
 
+def _most_gpus(request: PlanRequest) -> int:
+    return len(request.layers) - request.last_layers + 1
+
+
 def _plan_with_windows_placed(request: PlanRequest) -> Plan:
     """A window's ring spares a GPU pages, but its saved copies take RAM. Where that is short, pages give more."""
-    if len(request.gpus) > (depth := len(request.layers)):
-        message = f"This model has {depth} layers, and each GPU needs one. Name at most {depth} in `device`."
+    if len(request.gpus) > (most := _most_gpus(request)):
+        depth = len(request.layers)
+        message = f"This model has {depth} layers, and each GPU needs one. Name at most {most} in `device`."
         raise OptionError(message, option="device")
     has_windows = any(isinstance(each, KvState) and each.window for each in request.program.states)
     plans, refusals = [], []
@@ -115,7 +120,7 @@ def plan_with_gpus(request: PlanRequest, gpus: Sequence[Gpu | GpuMemory]) -> Pla
     def budget_of(name: str) -> int:
         return min(memory_of(name).free, request.options.vram_of(name) or memory_of(name).free)
 
-    return plan_on_best_gpus(list(by_name), budget_of, plan_on, most=len(request.layers))
+    return plan_on_best_gpus(list(by_name), budget_of, plan_on, most=_most_gpus(request))
 
 
 def measured(gpu: Gpu | GpuMemory) -> GpuMemory:

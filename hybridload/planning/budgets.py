@@ -1,5 +1,6 @@
 """Each device's memory budget, and what a run of layers costs there. The planner decides what to spend it on."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -27,7 +28,7 @@ from hybridload.planning.copying import PlannedMatrix, made_for_gpus
 from hybridload.planning.footprint import DraftMemory, WeightSizes
 from hybridload.planning.plan import Stage, Tier, TowerMemory
 from hybridload.program.operations import Program
-from hybridload.program.segments import carried_width, states_by_layer
+from hybridload.program.segments import carried_width
 from hybridload.program.slots import Slot
 from hybridload.schema.states import State
 from hybridload.utils import parse_size
@@ -80,8 +81,16 @@ class PlanRequest:
     with_torch: bool = False  # which takes RAM of its own
 
     @cached_property
-    def _states_by_layer(self) -> dict[int, list[State]]:
-        return dict(enumerate(states_by_layer(self.program), self.layers.start))
+    def _states_by_layer(self) -> list[list[State]]:
+        """Without the states of the lookups, which belong to no layer."""
+        by_layer = (layer.states(index) for index, layer in enumerate(self.spec.layers))
+        return [[each for each in states if each.layer >= 0] for states in by_layer]
+
+    @cached_property
+    def states_of_all_stages(self) -> list[State]:
+        """At most, as each GPU may keep a copy of a KV cache that several layers use."""
+        uses = Counter(state for layer in self.layers for state in self._states_by_layer[layer])
+        return [state for state in self.program.states for _ in range(min(uses[state] or 1, 1 + len(self.gpus)))]
 
     def states_of(self, layers: range) -> list[State]:
         """The KV caches and recurrent states that a stage with these layers keeps."""
@@ -91,6 +100,11 @@ class PlanRequest:
     def layers(self) -> range:
         """The layers to place."""
         return self.share or range(len(self.spec.layers))
+
+    @property
+    def last_layers(self) -> int:
+        """The fewest layers that the last GPU may have."""
+        return max(1, self.draft.model_layers if self.draft else 0)
 
     def waiting_bytes(self, tokens: int) -> int:
         """The RAM in which that many tokens of a prompt wait between two layers, with what a draft needs of them."""

@@ -52,6 +52,7 @@ class DraftMemory:
     lookup: Program  # which runs on the CPU
     programs: Sequence[Program]  # which run on the model's device, one at a time, and have the same states
     waiting: int  # bytes of RAM for the hidden states that wait between passes
+    model_layers: int = 0  # how many of the model's last layers must be on its device, as it reads their KV caches
 
 
 def is_mapped(view: View) -> bool:

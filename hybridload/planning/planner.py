@@ -134,7 +134,7 @@ class Planner:
         """The bytes of a device's KV cache. RAM also has the copies of every device's states and pages."""
         saved, draft = 0, self.request.draft
         if needs.budget is self.ram:
-            states = [*self.request.program.states, *(draft.programs[0].states if draft else ())]
+            states = [*self.request.states_of_all_stages, *(draft.programs[0].states if draft else ())]
             whole = replace(self.layout(needs, capacity), states=states)
             saved = whole.saved_bytes + (whole.in_transit_bytes if self.options.has_disk_cache else 0)
         return self.layout(needs, capacity).size + saved
@@ -154,7 +154,8 @@ class Planner:
 
         def layers_on(gpu: VramBudget, end: int, most: int) -> Needs:
             count = _largest_fitting(most, lambda count: holds(self.needs_on(gpu, range(end - count, end), chunk)))
-            return self.needs_on(gpu, range(end - max(count, 1), end), chunk)
+            fewest = self.request.last_layers if gpu is self.gpus[-1] else 1
+            return self.needs_on(gpu, range(end - max(count, fewest), end), chunk)
 
         end, on_gpus = self.request.layers.stop, list[Needs]()
         for gpus_before, gpu in reversed(list(enumerate(self.gpus))):

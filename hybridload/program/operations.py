@@ -399,6 +399,7 @@ class Attend(Operation):
     totals: Slot | None = None  # for each head, the logarithm of its softmax's denominator
     earlier_totals: Slot | None = None
     ahead: Slot | None = None  # how many later tokens of its span the token sees too: the rest of its image
+    stores: bool = True  # otherwise the cache has these positions already, and keys and values only give its shape
 
 
 @dataclass(frozen=True)
@@ -498,7 +499,10 @@ class FinishExperts(Operation):
 
 @dataclass(frozen=True)
 class KeepLogitRows(Operation):
-    """Drops the tokens that need no logits from the rest of the pass. Only `output` holds the others' values."""
+    """Drops the tokens that need no logits from the rest of the pass. Only `output` holds the others' values.
+
+    They keep their positions, and so can still attend to a KV cache that all tokens have been stored in.
+    """
 
     x: Slot
     output: Slot
@@ -543,6 +547,7 @@ class ImagePositions:
 
     rope_offsets: Slot | None = None  # for `RopeAngles`; a head for the token, and one for each that a delay reaches
     ahead: Slot | None = None  # for `Attend`
+    token_id: int | None = None  # that is looked up for an image's tokens, if not their own
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -560,8 +565,9 @@ class Program:
 
     @property
     def states(self) -> list[State]:
-        """The KV caches and recurrent states that it uses, in order."""
-        return list(dict.fromkeys(each.state for each in self.operations if hasattr(each, "state")))
+        """The KV caches and recurrent states that it writes, in order."""
+        writers = (each for each in self.operations if getattr(each, "stores", True))
+        return list(dict.fromkeys(each.state for each in writers if hasattr(each, "state")))
 
     @property
     def is_encoder(self) -> bool:

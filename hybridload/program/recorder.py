@@ -8,7 +8,7 @@ from hybridload.program.operations import Lora, MathFunction, Operation, Program
 from hybridload.program.settings import Activation, Gating, InfLlm, Router
 from hybridload.program.slots import Row, Slot
 from hybridload.schema.rope import Rope
-from hybridload.schema.states import KvState, RecurrentState
+from hybridload.schema.states import KvState, RecurrentState, State
 from hybridload.schema.table import Part
 
 MATRIX = "matrix"  # the name under which `record_linear` looks for its weight
@@ -30,10 +30,13 @@ class Recorder:
         self._inputs: list[Slot] = []
         self._vocabulary, self._logit_cap = 0, 0.0
         self.image_positions: ops.ImagePositions | None = None  # if its back end is to fill those
+        self.stored = set[State]()  # the KV caches that have all of the pass's tokens by now
 
     def emit(self, operation: Operation) -> None:
         """Appends an operation whose slots exist already."""
         self._operations.append(operation)
+        if isinstance(operation, ops.Attend):
+            self.stored.add(operation.state)
 
     def program(self, *outputs: Slot, logit_rows: bool = False) -> Program:
         """Returns what has been recorded, as a program that hands back these slots."""

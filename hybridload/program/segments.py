@@ -1,4 +1,4 @@
-"""A program's segments: the operations from one `Cut` to the next, which are one layer's."""
+"""A program's segments: the operations from one `Cut` to the next, which are one layer's as a rule."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -37,14 +37,6 @@ def segments_of(program: Program, *, whole: bool = False) -> list[Segment]:
             )
         )
     return segments
-
-
-def states_by_layer(program: Program) -> list[list[State]]:
-    """The states that each layer of a whole model uses, which may be an earlier layer's KV cache.
-
-    Each stage with such a layer keeps its own copy of that cache. The states of the lookups are left out.
-    """
-    return [[each for each in segment.states if each.layer >= 0] for segment in segments_of(program)]
 
 
 def carried_width(program: Program) -> int:

@@ -89,6 +89,10 @@ class LayerRows:
         """Adds a part, which `store` must then give a name in each format."""
         return self._table.part(name, rows, columns, count, layer=self._layer, **uses)
 
+    def unused(self, gguf: str, hf: str) -> None:
+        """Adds the names of a tensor that a file may have, and that the model does not need."""
+        self._table.unused |= {self._prefixes["gguf"] + gguf, self._prefixes["hf"] + hf}
+
     def constant(self, hf: str, values: tuple[int, ...]) -> None:
         """Adds a stored tensor that only repeats the config. Its name ends in the field that can state it."""
         self._table.constants[self._prefixes["hf"] + hf] = values

@@ -172,7 +172,7 @@ class Table:
         elif first.columns:
             item = (first.columns, rows) if transform.transposed else (rows, first.columns)
         whole = (first.count, *item) if first.count and "{}" not in name else item
-        entry = Entry(name, convention, tuple(parts), transform, shape or whole, item)
+        entry = Entry(name, convention, tuple(parts), transform, whole if shape is None else shape, item)
         self.entries[name] = [*(each for each in self.entries.get(name, ()) if each.convention != convention), entry]
         for part in parts if convention == "gguf" else ():
             self._in_gguf[part.name].append(entry)

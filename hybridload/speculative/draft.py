@@ -131,6 +131,7 @@ class Draft(ABC):
             lookup=lookups[0],
             programs=programs,
             waiting=self.waiting_bytes,
+            model_layers=self.network.model_layers,
         )
 
     def start(self, pipelines: Sequence[Pipeline]) -> None:
@@ -160,7 +161,7 @@ class Draft(ABC):
         """Follows a sequence that begins anew with cached tokens. Its own KV cache holds the first `held` of them."""
 
     def observe(self, sequence: CachedSequence, position: int, hidden: Floats) -> None:  # noqa: B027
-        """Takes the hidden states of `aux_layers`, for the tokens that the model has just run from `position` on."""
+        """Takes the hidden states of `aux_layers`, of the tokens that the model has just run from `position` on."""
 
     def catch_up(self, sequence: CachedSequence, tokens: Sequence[int]) -> int:
         """Runs one chunk of the tokens that it is behind by, such as a prompt. Returns how many that was."""

@@ -60,7 +60,7 @@ def _check_family(model: Assembly) -> None:
         )
 
 
-def _side_files(model: Assembly, revision: str | None, headers_only: bool) -> Iterator[Source]:
+def side_files(model: Assembly, revision: str | None, headers_only: bool) -> Iterator[Source]:
     """The MTP side files beside the model, and then one from its repository."""
     main = model.sources[0]
     beside = [] if main.files.remote_headers else local.in_folder(model.name, main.folder).sets
@@ -73,7 +73,7 @@ def _side_files(model: Assembly, revision: str | None, headers_only: bool) -> It
 
 def _candidates(model: Assembly, revision: str | None, headers_only: bool) -> Iterator[Assembly | None]:
     yield own_mtp(model)
-    for source in _side_files(model, revision, headers_only):
+    for source in side_files(model, revision, headers_only):
         source.findings.raise_unreadable()
         yield mtp_in(source, model)
 

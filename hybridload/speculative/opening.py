@@ -4,7 +4,8 @@ import logging
 from collections.abc import Callable
 
 from hybridload.backends.interface import States
-from hybridload.checkpoint.mtp_layer import is_side_file
+from hybridload.checkpoint.assembly import Assembly
+from hybridload.checkpoint.mtp_layer import is_side_file, named_side_file
 from hybridload.checkpoint.opened import Checkpoint
 from hybridload.checkpoint.parts import Parts
 from hybridload.checkpoint.scan import scan
@@ -12,6 +13,7 @@ from hybridload.errors import BudgetError, HybridLoadError, OptionError
 from hybridload.options import LoadOptions, SourceOptions
 from hybridload.planning.plan import Plan
 from hybridload.planning.planner import AGENT_CONTEXT, wished_capacity
+from hybridload.speculative.assistant import AssistantDraft, find_assistant
 from hybridload.speculative.draft import Draft, Target
 from hybridload.speculative.draft_model import ModelDraft
 from hybridload.speculative.drafter import Drafter
@@ -19,7 +21,7 @@ from hybridload.speculative.eagle import EagleDraft
 from hybridload.speculative.fr_spec import frequent_tokens
 from hybridload.speculative.mtp import MtpDraft, find_mtp, mtp_from, present_mtp
 from hybridload.speculative.policy import LookupPolicy
-from hybridload.utils import user_path
+from hybridload.utils import PathLike, user_path
 
 log = logging.getLogger(__name__)
 
@@ -47,27 +49,41 @@ def open_draft(
         return None
     frequent = None if options.draft_vocab is None else frequent_tokens(user_path(options.draft_vocab), checkpoint)
     target = Target(checkpoint, parts, frequent, wished_capacity(options, context=1).sequences, headers_only)
+    model, family = checkpoint.assembly, checkpoint.assembly.identity.family
+    has_assistant = family and family.has_assistant
+
+    def scanned(path: PathLike) -> Assembly:
+        overrides = {name: value for name, value in (options.overrides or {}).items() if name in _SHARED_OVERRIDES}
+        return scan(path, SourceOptions(overrides=overrides), to_run=True, headers_only=headers_only)
+
+    def in_files(assembly: Assembly) -> Draft:
+        if is_side_file(assembly.sources[0]):
+            return MtpDraft(with_quant(mtp_from(assembly.sources[0], model)), target)
+        if assembly.findings.refusals:
+            raise assembly.error()
+        draft = Checkpoint(assembly)
+        if draft.parts.spec.head:
+            raise OptionError(f"{draft.name} embeds or reranks texts, and cannot be a draft.", option="draft")
+        if draft.parts.spec.eagle:
+            return EagleDraft(draft.name, with_quant(draft.parts), target)
+        if draft.parts.spec.backbone_hidden:
+            return AssistantDraft(draft.name, with_quant(draft.parts), target)
+        return ModelDraft(draft, with_quant(draft.parts), target)
+
     if options.draft == "auto":
         try:
-            layer = present_mtp(checkpoint.assembly)
+            if has_assistant and (side_file := named_side_file(model.sources[0])).is_file():
+                return in_files(scanned(side_file))
+            layer = present_mtp(model)
             return MtpDraft(with_quant(layer), target) if layer else None
         except HybridLoadError as error:
             log.info("The multi-token prediction layer is not used. %s", str(error))
             return None
-    if options.draft == "mtp":
-        return MtpDraft(with_quant(find_mtp(checkpoint.assembly, options.revision, headers_only=headers_only)), target)
-    overrides = {name: value for name, value in (options.overrides or {}).items() if name in _SHARED_OVERRIDES}
-    assembly = scan(options.draft, SourceOptions(overrides=overrides), to_run=True, headers_only=headers_only)
-    if is_side_file(assembly.sources[0]):
-        return MtpDraft(with_quant(mtp_from(assembly.sources[0], checkpoint.assembly)), target)
-    if assembly.findings.refusals:
-        raise assembly.error()
-    draft = Checkpoint(assembly)
-    if draft.parts.spec.head:
-        raise OptionError(f"{draft.name} embeds or reranks texts, and cannot be a draft.", option="draft")
-    if draft.parts.spec.eagle:
-        return EagleDraft(draft.name, with_quant(draft.parts), target)
-    return ModelDraft(draft, with_quant(draft.parts), target)
+    if options.draft != "mtp":
+        return in_files(scanned(options.draft))
+    if has_assistant:
+        return in_files(find_assistant(model, options.revision, headers_only=headers_only))
+    return MtpDraft(with_quant(find_mtp(model, options.revision, headers_only=headers_only)), target)
 
 
 def _losses(plan: Plan) -> list[int]:

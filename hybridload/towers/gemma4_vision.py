@@ -23,6 +23,7 @@ from hybridload.architecture.tower_family import (
     tower_spec,
 )
 from hybridload.blocks.base import LayerNorm, LayerScope, Norm, Sublayer
+from hybridload.blocks.clipping import Clipped
 from hybridload.blocks.feed_forward import FeedForward
 from hybridload.blocks.vision import (
     CHANNELS,
@@ -138,7 +139,7 @@ class _Embedder(Projector):
 
 
 def _describe(config: Config, text: Spec) -> TowerSpec:
-    config.refuse("use_clipped_linears", "attention_bias")  # only E2B and E4B clip, whose text models are refused too
+    config.refuse("attention_bias")
     config.choice("hidden_activation", ("gelu_pytorch_tanh",), "gelu_pytorch_tanh")
     hidden, attention = config.integer("hidden_size"), patch_attention(config, rotates=True)
     attention = replace(attention, scale=1.0, qk_norm="head", value_norm=True, angle_groups=2)
@@ -147,6 +148,8 @@ def _describe(config: Config, text: Spec) -> TowerSpec:
     second = Sublayer(
         mlp, Norm("ln2", "pre_feedforward_layernorm"), Norm("ffn_post_norm", "post_feedforward_layernorm")
     )
+    if config.flag("use_clipped_linears"):  # E2B and E4B
+        first, second = (replace(each, block=Clipped(block)) for each, block in ((first, attention), (second, mlp)))
     frequencies = tuple(base_frequencies(rope_theta(config), attention.head_dim // 2).tolist())
     stem = _Embedding(
         patch_size=patch_size(config),
@@ -230,7 +233,7 @@ GEMMA4 = TowerFamily(
     naming=tower_naming(
         "vision_tower.encoder.layers",
         {
-            f"{module}.{x}_proj.": f"{module}.{x}_proj.linear."
+            f"{module}.{x}_proj.weight": f"{module}.{x}_proj.linear.weight"
             for module, matrices in (("self_attn", "qkvo"), ("mlp", ("gate", "up", "down")))
             for x in matrices
         },

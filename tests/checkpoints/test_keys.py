@@ -51,7 +51,7 @@ def keys_that_llama_cpp_reads(source, architecture):
 
 @every_family
 def test_each_key_that_llama_cpp_reads_has_an_effect_or_is_listed_as_harmless(tiny, llama_cpp_source, family):
-    (ours,) = (each for each in all_families() if each.name == family)
+    (ours,) = (each for each in all_families() if each.name == family.removesuffix("_e2b"))
     header, prefix = read_header(tiny(family).gguf), f"{ours.architecture}."
     keys = {key.removeprefix(prefix): value for key, value in header.metadata.items() if key.startswith(prefix)}
 

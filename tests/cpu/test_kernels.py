@@ -148,7 +148,7 @@ def attention(width, state, *, is_latent=False, **fields):
     """Six query heads, two key heads and two value heads, and then the output. Latent keys double as the values."""
     inputs = slot(0, width, 6), slot(6 * width, width, 2), None if is_latent else slot(8 * width, width, 2)
     absent = dict.fromkeys(("sinks", "selection", "rule", "totals", "earlier_totals", "ahead"))
-    return _native.Operation.Attend(*inputs, 0.125, state, slot(10 * width, width, 6), **absent | fields)
+    return _native.Operation.Attend(*inputs, 0.125, state, slot(10 * width, width, 6), stores=True, **absent | fields)
 
 
 def attended(kernels, heads, cuts, type="F16", *, threads=1, window=0, **fields):
@@ -243,7 +243,7 @@ def test_many_heads_at_a_long_context_are_spread_in_rounds_with_the_same_bits():
     absent = dict.fromkeys(("sinks", "selection", "rule", "totals", "earlier_totals", "ahead"))
     inputs, output = (slot(0, width, heads), slot(heads * width, width), None), slot((heads + 1) * width, width, heads)
     program = _native.Program()
-    program.add(_native.Operation.Attend(*inputs, 0.125, _native.State(0), output, **absent))
+    program.add(_native.Operation.Attend(*inputs, 0.125, _native.State(0), output, stores=True, **absent))
     state = {"states": [latents.view(np.uint8).ravel()], "page_tables": np.arange(21, dtype=np.int32)[None]}
     rows = np.hstack([queries, latents[position:]])
     alone, spread = (run(kernels, program, rows, heads * width, threads=n, position=position, **state) for n in (1, 4))

@@ -28,7 +28,9 @@ distinct_families = pytest.mark.parametrize("family", DISTINCT_FAMILIES)
 
 
 def test_every_family_has_a_tiny_model():
-    assert {family.name for family in all_families()} == {*FAMILIES, "eagle3", "bert", "xlm_roberta"}
+    assert {family.name for family in all_families()} == (
+        {*FAMILIES, "eagle3", "gemma4_assistant", "bert", "xlm_roberta"} - {"gemma4_e2b"}  # which is a gemma4
+    )
 
 
 @every_family

@@ -61,7 +61,7 @@ def test_a_variant_that_no_gguf_can_describe_runs_from_safetensors(tiny, tmp_pat
         convert(model.folder, tmp_path / "model.gguf")
 
 
-@pytest.mark.parametrize("family", ["gemma4", "nemotron_h_moe", "kimi_linear", "kimi_k3"])
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_e2b", "nemotron_h_moe", "kimi_linear", "kimi_k3"])
 def test_a_long_text_agrees_with_transformers_also_after_going_far_back(tiny, family):
     reference, ids = tiny(family, max_position_embeddings=1024), LONG_IDS[:700]
     with hybridload.load(reference.folder, threads=2) as model:
@@ -72,7 +72,7 @@ def test_a_long_text_agrees_with_transformers_also_after_going_far_back(tiny, fa
     assert_close(logits, reference.logits(ids))
 
 
-@pytest.mark.parametrize("family", ["gemma4", "nemotron_h_moe", "kimi_linear", "kimi_k31"])
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_e2b", "nemotron_h_moe", "kimi_linear", "kimi_k31"])
 def test_rejected_drafts_leave_no_trace_in_a_window_or_a_state(tiny, family, monkeypatch, tmp_path):
     fix_draft_length(monkeypatch, 4)
     target = tiny(family, tie_word_embeddings=False)
@@ -128,8 +128,8 @@ def test_small_and_sensitive_tensors_keep_their_bits(tiny, tmp_path, family, exp
 @pytest.mark.parametrize(
     ("family", "fields", "words"),
     [
-        ("gemma4", {"hidden_size_per_layer_input": 256}, "sets hidden_size_per_layer_input = 256"),
-        ("gemma4", {"num_kv_shared_layers": 1}, "sets num_kv_shared_layers = 1"),
+        ("gemma4_e2b", {"vocab_size_per_layer_input": 256}, "has vocab_size_per_layer_input = 256"),
+        ("gemma4", {"num_kv_shared_layers": 1}, "has no layer like layer 2"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "sets use_bidirectional_attention = 'all'"),
         ("gemma4", {"per_layer_config": {"2": {"intermediate_size": 8}}}, "sets per_layer_config"),
         ("gemma4", {"top_k_experts": "two"}, "has top_k_experts = 'two'"),
@@ -157,8 +157,8 @@ def test_a_config_that_we_cannot_obey_is_refused_by_name(tiny, tmp_path, family,
 @pytest.mark.parametrize(
     ("family", "key", "value"),
     [
-        ("gemma4", "embedding_length_per_layer_input", 256),
-        ("gemma4", "attention.shared_kv_layers", 1),
+        ("gemma4_e2b", "feed_forward_length", [128, 128, 128, 128, 256, 256]),
+        ("gemma4_e2b", "attention.shared_kv_layers", 2),
         ("nemotron_h_moe", "feed_forward_length", [0, 32, 0, 64]),
     ],
 )
@@ -166,7 +166,7 @@ def test_a_key_that_we_cannot_obey_is_refused_by_name(tiny, tmp_path, family, ke
     assert f"sets {key} = {value}" in str(refusal(changed(tiny(family), tmp_path, {key: value})))
 
 
-@pytest.mark.parametrize("family", ["gemma4", "glm_moe_dsa", "nemotron_h_moe", "kimi_linear", "kimi_k31"])
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_e2b", "glm_moe_dsa", "nemotron_h_moe", "kimi_linear", "kimi_k31"])
 def test_no_bad_value_of_a_field_or_key_escapes_as_an_exception(tiny, family):
     values, header = json.loads((tiny(family).folder / "config.json").read_text()), read_header(tiny(family).gguf)
     architecture = header.metadata["general.architecture"]

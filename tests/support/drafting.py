@@ -3,12 +3,10 @@
 import numpy as np
 import torch
 
-from hybridload.speculative.draft_heads import HeadDraft
 from hybridload.speculative.policy import DraftLengthPolicy, LookupPolicy, PlainSteps
 from support.rewriting import edited_safetensors
 
 GREEDY = {"max_new_tokens": 24, "temperature": 0, "ignore_eos": True}
-_PROPOSE = HeadDraft.propose
 
 
 def fix_draft_length(monkeypatch, length):
@@ -35,7 +33,8 @@ class WatchedHead:
         self.model, self.rounds, self._future, self._logits = model, [], [], []
         for pipeline in draft_of(model).pipelines:
             monkeypatch.setattr(pipeline, "forward", self._recording(pipeline.forward))
-        monkeypatch.setattr(HeadDraft, "propose", lambda *arguments: self._propose(*arguments))
+        self._own_propose = draft_of(model).propose
+        monkeypatch.setattr(draft_of(model), "propose", self._propose)
         fix_draft_length(monkeypatch, 3)
 
     def _recording(self, forward):
@@ -45,9 +44,9 @@ class WatchedHead:
 
         return recorded
 
-    def _propose(self, draft, sequence, tokens, count):
+    def _propose(self, sequence, tokens, count):
         self._logits.clear()
-        draft_tokens = yield from _PROPOSE(draft, sequence, tokens, count)
+        draft_tokens = yield from self._own_propose(sequence, tokens, count)
         self.rounds.append((list(tokens), draft_tokens, np.concatenate(self._logits)))
         right = self._future[len(tokens) :][: min(count, len(self.rounds) % 4)]
         return right + draft_tokens[len(right) :]

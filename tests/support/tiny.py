@@ -149,6 +149,16 @@ DISTINCT_FAMILIES = {
         "final_logit_softcapping": 3.0,
         "tie_word_embeddings": True,
     },
+    "gemma4_e2b": {
+        "num_hidden_layers": 6,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": COMMON["vocab_size"],
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "sliding_window": 8,
+        "tie_word_embeddings": True,
+    },
     "glm_moe_dsa": {**_SPARSE, "index_topk_freq": 2, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
     "nemotron_h_moe": {
         **_MAMBA,
@@ -216,6 +226,7 @@ DISTINCT_MOE_FAMILIES = [family for family in MOE_FAMILIES if family in DISTINCT
 _MODEL_TYPES = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "gemma4_e2b": "gemma4_text",
     "glm5_next": "glm5_next_text",
     "qwen4_exp": "qwen4_exp_text",
     "nemotron_h_moe": "nemotron_h",
@@ -341,7 +352,7 @@ def randomize(model, seed=0, embedding_gain=1):
             values = 0.5 * noise  # the slope of a sigmoid, whose bound sets the memory
         elif name.endswith("A_log"):
             values = 0.5 * noise - 3  # linear attention remembers for tens of tokens
-        elif tensor.ndim == 1 or name.endswith("bias"):
+        elif tensor.ndim <= 1 or name.endswith("bias"):
             values = 0.2 * noise
         else:
             values = noise / math.sqrt(tensor.shape[-1]) * (embedding_gain if ".embed" in name else 1)
@@ -402,12 +413,15 @@ def _respell_dense_layers(path):
     save_file(tensors, path)
 
 
-def _kinds_of_layers(family, count):
+def kinds_of_layers(family, count):
     """For the families whose configs must list them."""
     if family.startswith("nemotron_h"):
         return {"hybrid_override_pattern": (("ME*E" if family in MOE_FAMILIES else "M-*") * count)[:count]}
     if family.startswith("lfm2"):
         return {"layer_types": (["conv", "full_attention"] * count)[:count]}
+    if family == "gemma4_e2b":  # each half ends in a global layer, and the second reads the caches of the first
+        kinds = [*["sliding_attention"] * (count // 2 - 1), "full_attention"]
+        return {"layer_types": kinds * 2, "num_kv_shared_layers": count // 2}
     if family.startswith("kimi"):
         numbers, sizes = range(1, count + 1), {"num_heads": 8, "head_dim": 16, "short_conv_kernel_size": 4}
         sizes |= kimi_k3.LINEAR if family != "kimi_linear" else {}
@@ -435,7 +449,7 @@ def _respell_as_step(path, settings):
 def build(family, root, seed=0, **changes):
     """An `embedding_gain` makes a model calmer, so that coarse rounding does not turn its logits into noise."""
     settings = COMMON | FAMILIES[family] | changes
-    settings = _kinds_of_layers(family, settings["num_hidden_layers"]) | settings
+    settings = kinds_of_layers(family, settings["num_hidden_layers"]) | settings
     embedding_gain = settings.pop("embedding_gain", 1)
     if family == "minicpm":
         settings["attention_multiplier"] = (settings["hidden_size"] // settings["num_attention_heads"]) ** -0.5

@@ -65,6 +65,7 @@ def _gemma4(text, vision):
 
 _TEXT = tiny.FAMILIES
 _DENSE_GEMMA4 = {name: value for name, value in _TEXT["gemma4"].items() if "expert" not in name and "moe" not in name}
+_GEMMA4_TOWER = {**_SIZES, "num_key_value_heads": 4, "head_dim": 16, "position_embedding_size": 840}
 RECIPES = {
     "idefics3": _Recipe(
         {**_TEXT["llama"], "model_type": "llama"},
@@ -93,9 +94,10 @@ RECIPES = {
         },
         "<start_of_image>",
     ),
-    "gemma4": _gemma4(
-        _DENSE_GEMMA4,
-        {**_SIZES, "num_key_value_heads": 4, "head_dim": 16, "position_embedding_size": 840, "standardize": True},
+    "gemma4": _gemma4(_DENSE_GEMMA4, {**_GEMMA4_TOWER, "standardize": True}),
+    "gemma4_e2b": replace(
+        _gemma4({}, {**_GEMMA4_TOWER, "use_clipped_linears": True}),
+        text={**_TEXT["gemma4_e2b"], **tiny.kinds_of_layers("gemma4_e2b", 6), "vocab_size_per_layer_input": 352},
     ),
     "gemma4_unified": _gemma4(
         _DENSE_GEMMA4, {"patch_size": 4, "mm_embed_dim": 64, "output_proj_dims": 64, "mm_posemb_size": 280}
@@ -138,7 +140,7 @@ def picture(width=53, height=31, seed=0):
 
 @dataclass
 class TinyVisionModel:
-    name: str  # its model_type
+    name: str  # of its recipe
     folder: Path  # BF16 safetensors, both configs and the tokenizer. Tests share it, so change only a copy.
     reference: transformers.PreTrainedModel  # in float32
     tokenizer: transformers.PreTrainedTokenizerFast
@@ -186,6 +188,8 @@ def _randomize(reference, seed, embedding_gain):
     for name, tensor in reference.state_dict().items():
         if name.endswith(("ln_pre.weight", "patch_ln1.weight", "patch_ln2.weight", "std_scale")):
             tensor.copy_((tensor + 1).bfloat16())
+        elif name.endswith(("put_min", "put_max")):  # bounds that some values of each matrix reach
+            tensor.copy_(((1.2 + tensor) * (1 if name.endswith("max") else -1)).bfloat16())
         elif tensor.ndim > 3:  # a convolution
             tensor.copy_((tensor / math.sqrt(math.prod(tensor.shape[1:-1]))).bfloat16())
         elif ("pos" in name and "embed" in name.rpartition("pos")[2]) or name.endswith("std_bias"):
@@ -200,7 +204,7 @@ def build(name, root, seed=0, **changes):
     text = copy.deepcopy(tiny.COMMON | recipe.text | {"vocab_size": 352} | changes)
     embedding_gain = text.pop("embedding_gain", 1)
     config = transformers.AutoConfig.for_model(
-        name,
+        name.removesuffix("_e2b"),
         text_config=text,
         vision_config=dict(recipe.vision),
         tie_word_embeddings=text["tie_word_embeddings"],

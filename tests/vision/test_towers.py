@@ -129,7 +129,7 @@ def test_transformers_loads_what_comes_back_from_a_gguf(tiny_vision, tmp_path, n
     reference, report = transformers.AutoModelForImageTextToText.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )
-    assert reference.config.model_type == name.replace("smolvlm", "idefics3")
+    assert reference.config.model_type == name.replace("smolvlm", "idefics3").removesuffix("_e2b")
     assert not any(report.values()), report
     assert_close(replace(model, reference=reference).features(picture()), model.features(picture()), 1e-5)
     ids = torch.arange(3, 40)[None]

@@ -85,7 +85,7 @@ class Attender {
         tasks_(lists.tasks) {}
 
   void run() {
-    cache_.append(pass_);
+    attention_.stores ? cache_.append(pass_) : cache_.check(pass_);
     int longest = 0;
     int64_t work = 0, heaviest = 0;  // in queries times segments; the latter of a modest block
     pass_.each_span([&](const Span& span, int row) {

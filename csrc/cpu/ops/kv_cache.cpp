@@ -61,11 +61,16 @@ void KvCache::put(int sequence, int head, int position, const float* key,
   if (value) row_type_->quantize(value, slots_.values->width, run.values);
 }
 
-void KvCache::append(const Pass& pass) const {
+void KvCache::check(const Pass& pass) const {
   const int64_t pages = std::ssize(memory_) / page_bytes_;
   const State& state = slots_.state;
   for (const Span& span : pass.spans)
     check_pages(span, page_tables_, state.ring, state.window, pages);
+}
+
+void KvCache::append(const Pass& pass) const {
+  check(pass);
+  const State& state = slots_.state;
   // Neighbouring tokens share cache lines, so a thread takes a run of one head's tokens.
   pass.machine.pool.run(slots_.keys.heads * pass.tokens, [&](int from, int to, int) {
     for (int head = from / pass.tokens; head * pass.tokens < to; ++head) {

@@ -28,7 +28,9 @@ class KvCache {
  public:
   KvCache(const CachedSlots&, const Pass&);
 
-  // Checks the pages of the pass's spans, and writes the entries that their tokens complete.
+  // Throws unless the pass's spans have their pages.
+  void check(const Pass&) const;
+  // Checks the pages, and writes the entries that the pass's tokens complete.
   void append(const Pass&) const;
 
   // The mean of the keys from `first` on, as they are stored.

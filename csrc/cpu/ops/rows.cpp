@@ -99,15 +99,18 @@ Operation sum_squares(Slot x, std::optional<Slot> choices, float* sums, std::spa
 }
 
 Operation kernel_for(const op::KeepLogitRows& op) {
-  return [=](Pass& pass) {
+  return [=, spans = std::vector<Span>()](Pass& pass) mutable {
     int kept = 0;
+    spans.clear();
     pass.each_span([&](const Span& span, int row) {
       for (int token = span.tokens - span.n_logits; token < span.tokens; ++token) {
         std::copy_n(pass.at(row + token, op.x), op.x.width, pass.at(kept++, op.output));
       }
+      const int position = span.position + span.tokens - span.n_logits;
+      if (span.n_logits) spans.push_back({span.sequence, position, span.n_logits, span.n_logits});
     });
     pass.tokens = kept;
-    pass.spans = {};  // no state is touched from here on
+    pass.spans = spans;
   };
 }
 
