@@ -216,6 +216,18 @@ CONFIGS = {
         "latent_moe_use_norm": True,
         "routed_scaling_factor": 1.0,
     },
+    "ling-3.0-flash": {
+        **_DEEPSEEK,
+        "model_type": "bailing_hybrid",
+        "num_hidden_layers": 42,
+        "vocab_size": 157_184,
+        "hidden_size": 2560,
+        "intermediate_size": 6144,
+        "num_attention_heads": 32,
+        "num_experts": 512,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+    },
     "nemotron-3-nano": {
         "model_type": "nemotron_h",
         "num_hidden_layers": 52,

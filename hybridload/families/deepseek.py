@@ -40,7 +40,6 @@ _KEYS = {
 _RELEASES: dict[tuple[int, int], tuple[str, Fields, Fields]] = {
     (24, 128): ("Ling-3.0-tiny", {"n_group": 8, "topk_group": 4}, {}),
     (27, 64): ("DeepSeek-V2-Lite", {}, {}),
-    (27, 256): ("Kimi-Linear", {}, {}),
     (36, 128): ("Mistral Small 4", {}, {}),
     (42, 512): ("Ling-3.0-flash", {"n_group": 8, "topk_group": 4}, {}),
     (47, 64): ("GLM-4.7-Flash", {}, {}),
@@ -48,7 +47,6 @@ _RELEASES: dict[tuple[int, int], tuple[str, Fields, Fields]] = {
     (61, 256): ("DeepSeek-V3", {"n_group": 8, "topk_group": 4}, {}),
     (61, 384): ("Kimi-K2", {}, {"beta_fast": 1.0}),
     (78, 256): ("GLM-5", {}, {}),
-    (93, 896): ("Kimi-K3", {}, {}),
 }
 _GLM_VOCABULARY = 154_880
 
@@ -155,8 +153,11 @@ def _complete_older_file(fields: GgufFields, routing: Fields, rope: Fields) -> N
         )
 
 
-def latent_from_gguf(fields: GgufFields) -> Fields:
-    """Turns the keys of latent attention and its experts into config fields."""
+def latent_from_gguf(fields: GgufFields, *, may_lack_keys: bool = True) -> Fields:
+    """Turns the keys of latent attention and its experts into config fields.
+
+    Unless it `may_lack_keys`, the architecture has no release with groups of experts or YaRN, so nothing is guessed.
+    """
     fields.only("rope.scaling.attn_factor", 1)  # here llama.cpp applies it to the unrotated values too
     # Older files have the real sizes in the plain keys.
     suffix = "_mla" if fields.has("attention.key_length_mla") else ""
@@ -165,7 +166,8 @@ def latent_from_gguf(fields: GgufFields) -> Fields:
     if weight := round(10 * fields.number("rope.scaling.yarn_log_multiplier", 0, zero=True), 6):
         rope |= {"mscale": weight, "mscale_all_dim": weight}
     routing = routing_from_gguf(fields)
-    _complete_older_file(fields, routing, rope)
+    if may_lack_keys:
+        _complete_older_file(fields, routing, rope)
     grouping = "group_limited_greedy" if routing["n_group"] > 1 else "greedy"
     return routing | {
         "head_dim": rotary,

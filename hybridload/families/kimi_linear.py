@@ -99,7 +99,7 @@ def hybrid_from_gguf(fields: GgufFields) -> Fields:
         "kda_layers": [number for number, kv_heads in numbered if not kv_heads],
         "full_attn_layers": [number for number, kv_heads in numbered if kv_heads],
     }
-    return latent_from_gguf(fields) | {BLOCK: block, "rope_parameters": None}
+    return latent_from_gguf(fields, may_lack_keys=False) | {BLOCK: block, "rope_parameters": None}
 
 
 def _from_gguf(fields: GgufFields) -> Fields:

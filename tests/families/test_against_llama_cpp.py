@@ -44,6 +44,8 @@ def widened(family):
         settings |= {"moe_latent_size": 256}
     if "final_logit_softcapping" in FAMILIES[family]:  # the gain would leave nothing of the logits but their signs
         settings |= {"final_logit_softcapping": None}
+    if "attn_res_block_size" in FAMILIES[family]:  # a softmax often gives the embedding a small share
+        settings |= {"embedding_gain": 64}
     if "linear_num_value_heads" in FAMILIES[family]:
         settings |= {"linear_num_value_heads": 8, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
         settings |= {"embedding_gain": 32}  # linear attention carries rounding errors along
@@ -78,6 +80,8 @@ load_hparams = ModelBase.load_hparams
 def as_released(*arguments, **options):
     # transformers gives a dense Nemotron the fields of experts, which mislead the converter
     fields = load_hparams(*arguments, **options)
+    if fields.get("model_type") == "bailing_hybrid":  # and it renames the fields of Ling that the converter reads
+        fields = json.loads((arguments[0] / "config.json").read_text())
     if "mlp" in fields.get("layers_block_type", ()):
         fields = {name: value for name, value in fields.items() if "expert" not in name}
         fields["hybrid_override_pattern"] = "M-*"

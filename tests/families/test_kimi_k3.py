@@ -9,7 +9,7 @@ from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
 from support.converting import convert, gguf_types
 from support.feeding import fed, logits_of
 from support.peer import assert_llama_cpp_agrees
-from support.rewriting import edited_safetensors, with_weights
+from support.rewriting import changed, edited_safetensors, with_weights
 from support.streaming import assert_same_bits
 from support.tiny import TOKEN_IDS, UNROUNDED, assert_close, errors
 
@@ -140,6 +140,14 @@ def test_the_releases_heads_agree_on_each_device_and_in_llama_cpp(tiny, gpu, tmp
     with hybridload.load(model.folder, device="cuda", context=48, threads=1) as loaded:
         assert loaded.plan.gpu_layers == 2
         assert_close(fed(loaded, TOKEN_IDS[:11], [10, 1]), model.logits()[:11])
+
+
+def test_a_gguf_of_any_shape_needs_no_key_for_expert_groups(tiny, tmp_path, caplog):
+    """llama.cpp's converter writes none, and pruned copies have fewer experts than the release."""
+    assert_close(
+        logits_of(changed(tiny("kimi_k3"), tmp_path, without=["expert_group_count"])), tiny("kimi_k3").logits()
+    )
+    assert caplog.text == ""
 
 
 @both

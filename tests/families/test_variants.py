@@ -36,6 +36,7 @@ STRETCHED = {
         ("gemma4", {"num_experts": 64}),  # as many as it is wide, so that the router's scale could pass for theirs
         ("nemotron_h_moe", {"moe_latent_size": None, "n_group": 4, "topk_group": 2}),
         ("nemotron_h", {"mlp_bias": True}),
+        ("bailing_hybrid", {"num_shared_experts": 2, "q_lora_rank": None, "rope_parameters": YARN}),
     ],
 )
 def test_a_variant_runs_from_both_formats_and_in_llama_cpp(tiny, tmp_path, family, changes):
@@ -61,7 +62,9 @@ def test_a_variant_that_no_gguf_can_describe_runs_from_safetensors(tiny, tmp_pat
         convert(model.folder, tmp_path / "model.gguf")
 
 
-@pytest.mark.parametrize("family", ["gemma4", "gemma4_e2b", "nemotron_h_moe", "kimi_linear", "kimi_k3"])
+@pytest.mark.parametrize(
+    "family", ["gemma4", "gemma4_e2b", "nemotron_h_moe", "kimi_linear", "kimi_k3", "bailing_hybrid"]
+)
 def test_a_long_text_agrees_with_transformers_also_after_going_far_back(tiny, family):
     reference, ids = tiny(family, max_position_embeddings=1024), LONG_IDS[:700]
     with hybridload.load(reference.folder, threads=2) as model:
@@ -166,7 +169,9 @@ def test_a_key_that_we_cannot_obey_is_refused_by_name(tiny, tmp_path, family, ke
     assert f"sets {key} = {value}" in str(refusal(changed(tiny(family), tmp_path, {key: value})))
 
 
-@pytest.mark.parametrize("family", ["gemma4", "gemma4_e2b", "glm_moe_dsa", "nemotron_h_moe", "kimi_linear", "kimi_k31"])
+@pytest.mark.parametrize(
+    "family", ["gemma4", "gemma4_e2b", "glm_moe_dsa", "nemotron_h_moe", "kimi_linear", "kimi_k31", "bailing_hybrid"]
+)
 def test_no_bad_value_of_a_field_or_key_escapes_as_an_exception(tiny, family):
     values, header = json.loads((tiny(family).folder / "config.json").read_text()), read_header(tiny(family).gguf)
     architecture = header.metadata["general.architecture"]

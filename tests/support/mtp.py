@@ -48,6 +48,7 @@ _LAYERS = {
     "glm5_next": _like_deepseek("model.language_model", 1, copies=False),
     "hy_v3": _with_own_ending(1, {"final_layernorm": _NORM}),
     "step3p5": _with_own_ending(1, _STEP_MLP | _STEP_HEAD),
+    "bailing_hybrid": _with_own_ending(2, {"final_layernorm": _NORM}),
     "qwen3_next": _QWEN,
     "qwen3_5": _QWEN,
     "qwen3_5_moe": _QWEN,

@@ -216,6 +216,25 @@ FAMILIES = DISTINCT_FAMILIES | {
         "rope_parameters": _MISTRAL_YARN,
     },
     "kimi_k31": {**kimi_k3.SETTINGS, "dsa_config": kimi_k3.INDEXER | {"dsa_layers": [2]}},
+    "bailing_hybrid": {
+        **{name: value for name, value in _LATENT.items() if name not in ("n_routed_experts", "n_shared_experts")},
+        "num_experts": 8,
+        "n_group": 4,
+        "topk_group": 2,
+        "q_lora_rank": 32,
+        "head_dim": 32,
+        "layer_group_size": 3,
+        "short_conv_kernel_size": 4,
+        "kda_safe_gate": True,
+        "kda_lower_bound": -0.5,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+        "expert_swiglu_limit_list": [0, 0.5, 0],
+        "share_expert_swiglu_limit_list": [0, 1.0, 0.25],
+        "rope_parameters": None,
+        "rope_theta": 1e4,
+        "embedding_gain": 8,
+    },
     "lfm2": {**_LFM2, "intermediate_size": 160, "block_multiple_of": 32},
     "nemotron_h": {**_MAMBA, "num_hidden_layers": 3},
     **hyper_connected.SETTINGS,  # test_hyper_connections.py has the other tests of their blocks
@@ -348,7 +367,7 @@ def randomize(model, seed=0, embedding_gain=1):
         noise = torch.randn(tensor.shape, generator=generator)
         if "norm" in name or name.endswith(("router.scale", "per_expert_scale", "layer_scalar")):
             values = tensor + 0.2 * noise  # around 1, or around 0 where the family adds the 1 itself
-        elif name.endswith("A_log") and hasattr(model.config, "attn_res_block_size"):
+        elif name.endswith("A_log") and {"attn_res_block_size", "kda_lower_bound"} & vars(model.config).keys():
             values = 0.5 * noise  # the slope of a sigmoid, whose bound sets the memory
         elif name.endswith("A_log"):
             values = 0.5 * noise - 3  # linear attention remembers for tens of tokens
@@ -413,6 +432,18 @@ def _respell_dense_layers(path):
     save_file(tensors, path)
 
 
+def _respell_as_ling(folder, settings):
+    """As the release has its config and its output matrices, which alone llama.cpp's converter reads."""
+    fields = {"no_kda_lora": True, "gated_attention_proj_granularity_type": "head_wise", **settings}
+    fields |= {"model_type": "bailing_hybrid", "architectures": ["BailingMoeV3ForCausalLM"]}
+    fields["moe_shared_expert_intermediate_size"] = settings["moe_intermediate_size"]
+    (folder / "config.json").write_text(json.dumps(fields))
+    tensors = load((folder / "model.safetensors").read_bytes())
+    for name in [name.replace("A_log", "dense.weight") for name in tensors if name.endswith("A_log")]:
+        tensors[name.replace("dense", "o_proj")] = tensors.pop(name)
+    save_file(tensors, folder / "model.safetensors")
+
+
 def kinds_of_layers(family, count):
     """For the families whose configs must list them."""
     if family.startswith("nemotron_h"):
@@ -462,6 +493,8 @@ def build(family, root, seed=0, **changes):
     model.save(model.folder)
     if family == "minicpm":
         _respell_as_minicpm(model.folder / "config.json", config)
+    elif family == "bailing_hybrid":
+        _respell_as_ling(model.folder, settings)
     elif family.startswith("kimi"):
         _respell_dense_layers(model.folder / "model.safetensors")
     elif family == "step3p5":
