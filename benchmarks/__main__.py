@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -113,6 +114,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--layers", type=int, default=8)
     add("--busy-share", type=float, default=shapes.EVEN, help="of the choices, for a quarter of the experts")
     add("--tokenizer", type=existing, help="a GGUF whose vocabulary and chat template to take, so that it can chat")
+    add("--overrides", type=json.loads, help="config fields as JSON, such as fewer experts for a smaller file")
 
     add = subcommand(agent.agent, rounds=1)
     add("model", type=existing)

@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 
 from benchmarks.large_configs import CONFIGS
+from hybridload.architecture.family import Fields
 from hybridload.architecture.metadata import gguf_from_config
 from hybridload.checkpoint.identity import Identity, from_config
 from hybridload.conversion.writing import add_keys
@@ -65,12 +66,16 @@ def router_gains(experts: int, chosen: int, busy_share: float) -> np.ndarray:
 class RandomModel:
     """The first layers of one of `CONFIGS`, with random weights."""
 
-    def __init__(self, name: str, layers: int, busy_share: float, tokenizer: Path | None = None) -> None:
+    def __init__(
+        self, name: str, layers: int, busy_share: float, tokenizer: Path | None = None, overrides: Fields | None = None
+    ) -> None:
         fields = gguf.GGUFReader(tokenizer).fields if tokenizer else {}
         self.tokenizer = {key: field.contents() for key, field in fields.items() if key.startswith("tokenizer.")}
         vocabulary = {"vocab_size": len(self.tokenizer["tokenizer.ggml.tokens"])} if tokenizer else {}
         shortened = {field: CONFIGS[name][field][:layers] for field in _BY_LAYER if field in CONFIGS[name]}
-        self.identity = from_config(CONFIGS[name] | shortened | vocabulary | {"num_hidden_layers": layers}, name)
+        self.identity = from_config(
+            CONFIGS[name] | shortened | vocabulary | {"num_hidden_layers": layers}, name, overrides
+        )
         self.layers, self.busy_share = layers, busy_share
         self.chosen_experts = CONFIGS[name].get("num_experts_per_tok", 0)
         self.generator = np.random.default_rng(0)
@@ -89,8 +94,10 @@ class RandomModel:
         return self.type_of(entry).bytes_of(math.prod(entry.shape))
 
     def data_of(self, entry: Entry) -> np.ndarray:
-        if not entry.parts[0].columns:  # a state's rate of decay is negative
-            return np.full(entry.shape, -1 if entry.name.endswith("ssm_a") else 1, np.float32)
+        if entry.name.endswith("ssm_a"):  # a rate of decay of 1, with the family's sign
+            return entry.transform.values[0](np.zeros(entry.shape, np.float32))
+        if not entry.parts[0].columns:
+            return np.ones(entry.shape, np.float32)
         if entry.parts[0].holds_indices:
             ranks = self.generator.random((entry.shape[0], self.identity.spec.expert_count), np.float32).argsort()
             return ranks[:, : entry.shape[1]].astype(np.int32)
@@ -150,9 +157,16 @@ def layers_within(name: str, size: int) -> int:
     return 4
 
 
-def shapes(name: str, path: Path, layers: int, busy_share: float, tokenizer: Path | None = None) -> None:
+def shapes(
+    name: str,
+    path: Path,
+    layers: int,
+    busy_share: float,
+    tokenizer: Path | None = None,
+    overrides: Fields | None = None,
+) -> None:
     """Writes a GGUF with the layer shapes of a large model and random weights.
 
     It has Q4_K_M's types. Its embedding outweighs its layers, so each token is routed on its own.
     """
-    RandomModel(name, layers, busy_share, tokenizer).write(path)
+    RandomModel(name, layers, busy_share, tokenizer, overrides).write(path)
