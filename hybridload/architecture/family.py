@@ -1,5 +1,6 @@
 """A family of models: how its config describes a model, and how both formats spell it."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,6 +36,12 @@ class GgufFields(Config):
         super().__init__({key: _one_for_all_layers(key, value) for key, value in values.items()}, origin)
         self.tensors = tensors
 
+    def without_tensor(self, name: str) -> "GgufFields":
+        """The same keys, for a reader that would mistake that tensor. What it asks for and finds counts here."""
+        twin = copy.copy(self)
+        twin.tensors = {each: tensor for each, tensor in self.tensors.items() if each != name}
+        return twin
+
     def any_layer_has(self, *names: str) -> bool:
         """Tells whether some layer has a tensor of one of these names."""
         return any(name.split(".", 2)[-1] in names for name in self.tensors)
@@ -52,9 +59,9 @@ class GgufFields(Config):
         self.require(len(sizes) >= count, f"has {count} layers, but {len(sizes)} values of {key}")
         return (sizes + [1] * count)[:count]
 
-    def numbers_by_layer(self, key: str) -> list[Any]:
-        """Reads a setting that is listed for each layer or given once for all, unchecked. Its default is 0."""
-        value, count = self.get(key, 0.0), self.layer_count()
+    def numbers_by_layer(self, key: str, default: float = 0.0) -> list[Any]:
+        """Reads a setting that is listed for each layer or given once for all, unchecked."""
+        value, count = self.get(key, default), self.layer_count()
         return value[:count] if isinstance(value, list) else [value] * count
 
     def mlp_layer_types(self) -> list[str]:
@@ -93,7 +100,7 @@ class Family:
     harmless_fields: tuple[str, ...] = ()
     harmless_keys: tuple[str, ...] = ()
     rope_fields: tuple[str, ...] = ()  # its own, in a config's RoPE block
-    # What is more than a renaming: config fields from GGUF keys, and GGUF keys from a config.
+    # What is more than a renaming: config fields from GGUF keys, and GGUF keys from a config (None drops one).
     from_gguf: Callable[[GgufFields], Fields] = lambda fields: {}
     to_gguf: Callable[[Config, Spec], Fields] = lambda config, spec: {}
     to_config: Callable[[Fields], Fields] = lambda values: values  # nests the fields, as transformers wants them

@@ -158,6 +158,7 @@ def mrope_sections(config: Config, usual: list[int]) -> Fields:
 
 def config_from_gguf(family: Family, fields: GgufFields) -> Fields:
     """Turns a GGUF's keys and tensor shapes into the fields of a config.json."""
+    own = family.from_gguf(fields)
     values: Fields = {
         "model_type": family.model_types[0],
         "architectures": [family.class_name],
@@ -165,7 +166,7 @@ def config_from_gguf(family: Family, fields: GgufFields) -> Fields:
         "num_hidden_layers": fields.layer_count(),
         "tie_word_embeddings": HEAD not in fields.tensors,
         "attention_bias": fields.any_layer_has("attn_q.bias", "attn_qkv.bias"),
-        "rope_parameters": rope_from_gguf(fields),
+        "rope_parameters": own.get("rope_parameters") or rope_from_gguf(fields),
     }
     if embedding := fields.tensors.get(EMBEDDING):
         values["vocab_size"] = embedding.shape[0] if embedding.shape else 0
@@ -174,7 +175,7 @@ def config_from_gguf(family: Family, fields: GgufFields) -> Fields:
     if fields.any_layer_has("ffn_down.bias"):
         values["mlp_bias"] = True
     reranks = family.is_encoder and CLASSIFIER in fields.tensors
-    return values | pooling_from_gguf(fields, is_encoder=family.is_encoder, reranks=reranks) | family.from_gguf(fields)
+    return values | pooling_from_gguf(fields, is_encoder=family.is_encoder, reranks=reranks) | own
 
 
 def _keys(config: Config, keys: Keys) -> Fields:
@@ -237,4 +238,5 @@ def gguf_from_config(family: Family, config: Config, spec: Spec) -> tuple[dict[s
     for block in spec.experts.values():
         keys["expert_count"] = block.count
         keys.setdefault("feed_forward_length", block.expert.width)
-    return keys | family.to_gguf(config, spec), rope_tensors
+    keys |= family.to_gguf(config, spec)
+    return {key: value for key, value in keys.items() if value is not None}, rope_tensors

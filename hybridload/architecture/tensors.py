@@ -8,7 +8,7 @@ from hybridload.schema.table import UNCHANGED, Table, Transform
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 EMBEDDING_NAMES = (  # in files
-    *(EMBEDDING, "model.embed_tokens.weight", "embed.weight"),
+    *(EMBEDDING, "model.embed_tokens.weight", "embed.weight", "tok_embeddings.weight"),
     *(f"{base}embeddings.word_embeddings.weight" for base in ("", "bert.", "roberta.")),
     *("backbone.embeddings.weight", "backbone.embedding.weight"),
 )

@@ -81,7 +81,8 @@ class Lowering:
             case tuple():
                 return np.array(value, np.float32)
             case Rope():
-                return np.array(value.frequencies_for(self._context), np.float64)
+                logarithms = self._parts.vector(value.learned) if value.learned else 0
+                return np.array(value.frequencies_for(self._context)) * np.exp(logarithms, dtype=np.float64)
             case KvState() | RecurrentState():
                 return self.states[value]
             case Gating():

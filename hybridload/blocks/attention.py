@@ -5,7 +5,8 @@ from typing import Literal
 
 from hybridload.blocks.base import Block, Component, LayerScope
 from hybridload.blocks.indexers import SELECTION, BlockIndexer, LightningIndexer
-from hybridload.program.operations import ApplyTemperature, Attend
+from hybridload.blocks.temperature import Ssmax, Temperature
+from hybridload.program.operations import Attend
 from hybridload.program.settings import InfLlm
 from hybridload.program.slots import Slot
 from hybridload.schema.rope import Rope
@@ -14,18 +15,6 @@ from hybridload.schema.states import KvState
 from hybridload.schema.table import UNCHANGED, Transform
 
 ANGLES = "angles"  # the carried cosines, and then sines, of a RoPE whose positions are not places in a sequence
-
-
-@dataclass(frozen=True)
-class Temperature:
-    """An attention temperature: queries are multiplied by 1 + beta * ln(1 + position // length)."""
-
-    beta: float
-    length: int
-
-    def apply(self, scope: LayerScope, queries: Slot) -> None:
-        """Records that, in place."""
-        scope.ops.emit(ApplyTemperature(queries, (1.0,), (self.beta,), self.length))
 
 
 @dataclass(frozen=True)
@@ -162,6 +151,10 @@ class Attention(Block):
         return scope.ops.select_blocks(rule.compressed_keys(cache), queries, compressed, self.scale, rule)
 
 
+def _lent_keys(state: KvState) -> str:
+    return f"keys of layer {state.layer}"
+
+
 @dataclass(frozen=True)
 class LatentAttention(Block):
     """DeepSeek's MLA: all heads' keys and values are projections of one cached vector of `kv_lora_rank` values."""
@@ -174,17 +167,21 @@ class LatentAttention(Block):
     v_head_dim: int
     scale: float
     rope: Rope | None
-    temperature: Temperature | None = None
+    temperature: Temperature | Ssmax | None = None
     indexer: LightningIndexer | None = None
     reused_selection: int = 0  # the width of an earlier layer's, if it has no indexer and sees what that one selected
     output_gate: Literal["head", "value"] | None = None  # a sigmoid of the input, for each of these
+    kv_source: int | None = None  # the earlier layer whose KV cache it reads, if it has none of its own
+    lends_kv: bool = False  # it is such a layer, and leaves each token's key in a carried value for later stages
 
     @property
     def inner(self) -> tuple[Component, ...]:
         return (self.indexer,) if self.indexer else ()
 
     def carried(self, layer: int) -> dict[str, int]:
-        return {SELECTION: self.reused_selection} if self.reused_selection else {}
+        selection = {SELECTION: self.reused_selection} if self.reused_selection else {}
+        (state,) = self.states(layer)
+        return selection | {_lent_keys(state): state.key_dim} if self.lends_kv or state.layer != layer else selection
 
     @property
     def ropes(self) -> tuple[Rope, ...]:
@@ -195,7 +192,8 @@ class LatentAttention(Block):
         return self.heads
 
     def states(self, layer: int) -> tuple[KvState]:
-        return (KvState(layer, 1, self.kv_lora_rank + self.qk_rope_head_dim, value_dim=0),)
+        owner = layer if self.kv_source is None else self.kv_source
+        return (KvState(owner, 1, self.kv_lora_rank + self.qk_rope_head_dim, value_dim=0),)
 
     def add_tensors(self, rows: LayerRows) -> None:
         queries = self.heads * (self.qk_nope_head_dim + self.qk_rope_head_dim)
@@ -205,10 +203,12 @@ class LatentAttention(Block):
             rows.linear("attn_q_b", "self_attn.q_b_proj", queries, self.q_lora_rank)
         else:
             rows.linear("attn_q", "self_attn.q_proj", queries, rows.hidden)
-        rows.linear(
-            "attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa", self.kv_lora_rank + self.qk_rope_head_dim, rows.hidden
-        )
-        rows.norm("attn_kv_a_norm", "self_attn.kv_a_layernorm", self.kv_lora_rank)
+        if self.kv_source is None:
+            width = self.kv_lora_rank + self.qk_rope_head_dim
+            rows.linear("attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa", width, rows.hidden)
+            rows.norm("attn_kv_a_norm", "self_attn.kv_a_layernorm", self.kv_lora_rank)
+        if isinstance(self.temperature, Ssmax):
+            self.temperature.add_tensors(rows, self.heads)
         keys = rows.part(
             "attn_k_b.weight",
             self.qk_nope_head_dim,
@@ -236,28 +236,38 @@ class LatentAttention(Block):
         transformers fixes theirs at 1e-6.
         """
         ops, at, rank, nope = scope.ops, scope.prefix, self.kv_lora_rank, self.qk_nope_head_dim
-        names = ["attn_q_a" if self.q_lora_rank else "attn_q", "attn_kv_a_mqa"]
-        queries, compressed, *gates = scope.linear(x, *names, *(["attn_gate"] if self.output_gate else []))
+        names = ["attn_q_a" if self.q_lora_rank else "attn_q"]
+        names += ["attn_kv_a_mqa"] if self.kv_source is None else []
+        names += ["attn_gate"] if self.output_gate else []
+        products = dict(zip(names, scope.linear(x, *names)))
+        compressed_queries = scope.norm(products["attn_q_a"], "attn_q_a_norm") if self.q_lora_rank else x
         selection = scope.carried[SELECTION] if self.reused_selection else None
-        if self.q_lora_rank:
-            queries = scope.norm(queries, "attn_q_a_norm")
-            if self.indexer:
-                selection = self.indexer.select(scope, x, queries)
-            (queries,) = scope.linear(queries, "attn_q_b")
+        if self.indexer:
+            selection = self.indexer.select(scope, x, compressed_queries)
+        queries = scope.linear(compressed_queries, "attn_q_b")[0] if self.q_lora_rank else products["attn_q"]
         queries = queries.split(self.heads)
         if self.temperature:
             self.temperature.apply(scope, queries)
         rotary_queries = queries.columns(nope, nope + self.qk_rope_head_dim)
-        rotary_key = compressed.columns(rank, rank + self.qk_rope_head_dim)
         if self.rope:
-            scope.rope(self.rope, rotary_queries, rotary_key)
-        latent = scope.norm(compressed.columns(0, rank), "attn_kv_a_norm")
-        latent_queries = ops.batched_linear(queries.columns(0, nope), at + "attn_k_b")
-        queries, keys = ops.concatenate(latent_queries, rotary_queries), ops.concatenate(latent, rotary_key)
+            scope.rope(self.rope, rotary_queries)
         (state,) = self.states(scope.layer)
-        mixed = ops.allocate(self.heads, rank)
-        ops.emit(Attend(state, queries, keys, None, self.scale, mixed, selection=selection))
+        keys = (
+            self._keys(scope, products["attn_kv_a_mqa"]) if self.kv_source is None else scope.carried[_lent_keys(state)]
+        )
+        if self.lends_kv:
+            ops.copy(keys, scope.carried[_lent_keys(state)])
+        queries = ops.concatenate(ops.batched_linear(queries.columns(0, nope), at + "attn_k_b"), rotary_queries)
+        mixed, stores = ops.allocate(self.heads, rank), self.kv_source is None or state not in ops.stored
+        ops.emit(Attend(state, queries, keys, None, self.scale, mixed, selection=selection, stores=stores))
         values = ops.batched_linear(mixed, at + "attn_v_b")
         if self.output_gate:
-            ops.gate(values, gates[0].split(self.heads), "sigmoid")
+            ops.gate(values, products["attn_gate"].split(self.heads), "sigmoid")
         return scope.linear(values, "attn_output")[0]
+
+    def _keys(self, scope: LayerScope, compressed: Slot) -> Slot:
+        """Records what is cached: the normalized latent, and then the rotated part of the key."""
+        rotary = compressed.columns(self.kv_lora_rank, self.kv_lora_rank + self.qk_rope_head_dim)
+        if self.rope:
+            scope.rope(self.rope, rotary)
+        return scope.ops.concatenate(scope.norm(compressed.columns(0, self.kv_lora_rank), "attn_kv_a_norm"), rotary)

@@ -7,7 +7,8 @@ scores have in common are left out.
 
 from dataclasses import dataclass
 
-from hybridload.blocks.base import Component, LayerScope
+from hybridload.blocks.base import Component, LayerNorm, LayerScope
+from hybridload.blocks.temperature import Ssmax
 from hybridload.program.operations import Center, Select
 from hybridload.program.slots import Slot
 from hybridload.schema.rope import Rope
@@ -70,10 +71,13 @@ class LightningIndexer(Indexer):
             rows.row("indexer_compressor_gate.weight", at + "index_kpool_compress_gate", width, rows.hidden)
             rows.row("indexer_compressor_ape.weight", at + "index_kpool_compress_ape", self.ratio, width)
 
+    def _queries(self, scope: LayerScope, source: Slot) -> Slot:
+        return scope.linear(source, "indexer.attn_q_b")[0].split(self.heads)
+
     def select(self, scope: LayerScope, x: Slot, compressed_queries: Slot) -> Slot:
         """Records the choice of the positions that a token sees."""
         ops, at = scope.ops, scope.prefix
-        (queries,) = scope.linear(compressed_queries, "indexer.attn_q_b")
+        queries = self._queries(scope, compressed_queries)
         keys, weights = scope.linear(x, "indexer.attn_k", "indexer.proj")
         ops.emit(Center(keys))
         keys = ops.rms_norm(keys, at + "indexer.k_norm", self.epsilon)
@@ -82,7 +86,25 @@ class LightningIndexer(Indexer):
             (gates,) = scope.linear(x, "indexer_compressor_gate")
             state = pool_state(scope.layer, self.head_dim, "index")
             keys = ops.pool(state, keys, self.ratio, self.head_dim, gates, at + "indexer_compressor_ape")
-        return self._best_positions(scope, queries.split(self.heads), keys, weights)
+        return self._best_positions(scope, queries, keys, weights)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SsmaxIndexer(LightningIndexer):
+    """Mistral's indexer. Its queries come from a LayerNorm of the hidden state, and are scaled by SSMax."""
+
+    _NORM = LayerNorm("indexer.q_norm", "self_attn.indexer.q_input_norm")
+    _SSMAX = Ssmax("indexer.ssmax", "self_attn.indexer.softmax_scaling")
+
+    def add_tensors(self, rows: LayerRows) -> None:
+        super().add_tensors(rows)
+        self._NORM.add_tensors(rows)
+        self._SSMAX.add_tensors(rows, self.heads)
+
+    def _queries(self, scope: LayerScope, source: Slot) -> Slot:
+        queries = super()._queries(scope, scope.ops.layer_norm(source, scope.prefix + self._NORM.name, self.epsilon))
+        self._SSMAX.apply(scope, queries)
+        return queries
 
 
 @dataclass(frozen=True, kw_only=True)

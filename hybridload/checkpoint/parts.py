@@ -95,7 +95,7 @@ def _in_shape(tensor: StoredTensor, entry: Entry, flattened: bool) -> StoredTens
 def mtp_names(source: Source, layers: int) -> set[str]:
     """The names of the tensors of a source's MTP layers, which follow the model's own `layers`."""
     marked = (LAYER.match(name) for name in source.tensors if name.endswith(_MTP_MARK))
-    in_mtp = ("mtp.", *(found[0] for found in marked if found and int(found[1]) >= layers))
+    in_mtp = ("mtp.", "mtp_dspark.", *(found[0] for found in marked if found and int(found[1]) >= layers))
     return {name for name in source.tensors if name.startswith(in_mtp)}
 
 
@@ -122,11 +122,9 @@ def match_tensors(source: Source, tensors: Mapping[str, StoredTensor], table: Ta
     match = Match({name: [None] * (part.count or 1) for name, part in table.parts.items()})
     transposed = _transposed_names(source, table)
     for name, tensor in tensors.items():
-        if name.endswith(_DERIVED):
-            continue
         if not (found := find_entry(table, name, source.convention)):
-            is_known = name in table.unused or name in table.constants or _is_idle_bias(source, name)
-            match.surplus += [] if is_known else [name]
+            is_known = name in table.unused or name in table.constants or name.endswith(_DERIVED)
+            match.surplus += [] if is_known or _is_idle_bias(source, name) else [name]
             continue
         entry, item = found
         if name in transposed:

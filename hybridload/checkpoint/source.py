@@ -23,11 +23,13 @@ from hybridload.sources.hub import ADAPTER_CONFIG, HADAMARD_FILE
 _WRAPPERS = re.compile(r"(?:(?:module|_orig_mod|language_model|text_model|model)\.)*")
 _UNWRAPPED = ("model.layers.", "blk.")  # nearly all names begin so, and are spared the pattern
 _WITHOUT_MODEL = ("layers.", "embed_tokens.", "norm.")
+_BARE_EMBEDDINGS = ("embed.weight", "tok_embeddings.weight")  # DeepSeek's and Mistral's own names have no "model."
 _OTHER_MODALITIES = re.compile(
     r"(model\.)?(vision_tower|vision_model|vision_embedder|visual|multi_modal_projector|mm_projector"
     r"|connector|linear_proj|audio_tower|embed_vision|embed_audio)\."
     r"|vision\.|aligner\.|image_"  # DeepSeek-V4's
     r"|vit_large_projector\."  # Step's
+    r"|(vision_encoder|vision_language_adapter|patch_merger|pre_mm_projector_norm)\."  # in Mistral's own names
 )
 _KINDS = {"adapter": "an adapter", "mmproj": "a vision projector", "imatrix": "an importance matrix"}
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -110,7 +112,7 @@ def plain_names(wrapped: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     for name, tensor in wrapped.items():
         plain = _unwrapped(name)
         tensors[name if plain in wrapped or plain in tensors else plain] = tensor
-    if "norm.weight" in tensors and not tensors.keys() & {"model.norm.weight", "embed.weight"}:  # see DeepSeek-V4
+    if "norm.weight" in tensors and not tensors.keys() & {"model.norm.weight", *_BARE_EMBEDDINGS}:
         tensors = {f"model.{name}" if name.startswith(_WITHOUT_MODEL) else name: each for name, each in tensors.items()}
     return {name: tensor for name, tensor in tensors.items() if not is_for_other_modality(name)}
 

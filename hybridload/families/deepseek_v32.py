@@ -19,8 +19,8 @@ INDEXER_KEYS = {
 }
 
 
-def lightning_indexer(config: Config, rope: Rope | None) -> LightningIndexer:
-    """Reads the indexer of DeepSeek Sparse Attention."""
+def lightning_indexer(config: Config, rope: Rope | None, rank_field: str = "q_lora_rank") -> LightningIndexer:
+    """Reads the indexer of DeepSeek Sparse Attention. `rank_field` has the width that its queries come from."""
     width, rotary = config.integer("index_head_dim", most=limits.HEAD_WIDTH), 2 * len(rope.frequencies) if rope else 0
     config.require(rotary <= width, f"has index_head_dim = {width}, which is less than the {rotary} values that rotate")
     return LightningIndexer(
@@ -28,7 +28,7 @@ def lightning_indexer(config: Config, rope: Rope | None) -> LightningIndexer:
         head_dim=width,
         top_k=config.integer("index_topk", most=limits.SELECTED),
         rope=rope,
-        q_lora_rank=config.integer("q_lora_rank"),
+        q_lora_rank=config.integer(rank_field),
     )
 
 

@@ -14,7 +14,7 @@ from hybridload.schema.config import Config
 from hybridload.schema.rows import Naming
 from hybridload.schema.table import Table
 
-_KINDS, _TYPES_KEY = ("full", "shared"), "attention.indexer.types"
+_KINDS, TYPES_KEY = ("full", "shared"), "attention.indexer.types"
 _CONTEXT_OF_5_2, _SHARING_OF_5_2 = 2**20, {"index_topk_freq": 4, "index_skip_topk_offset": 3}
 
 
@@ -56,17 +56,17 @@ def _table(spec: Spec, naming: Naming) -> Table:
 
 def _from_gguf(fields: GgufFields) -> Fields:
     values = DEEPSEEK_V32.from_gguf(fields)
-    if has_indexer := fields.items(_TYPES_KEY, bool):
+    if has_indexer := fields.items(TYPES_KEY, bool):
         values["indexer_types"] = ["full" if each else "shared" for each in has_indexer[: fields.layer_count()]]
     elif fields.integer("context_length", most=2**31) >= _CONTEXT_OF_5_2:  # as llama.cpp tells it from GLM-5
-        fields.note(f"{fields.origin} has no {_TYPES_KEY}, so its layers share indexers as GLM-5.2's do.")
+        fields.note(f"{fields.origin} has no {TYPES_KEY}, so its layers share indexers as GLM-5.2's do.")
         values |= _SHARING_OF_5_2
     return values
 
 
 def _to_gguf(config: Config, spec: Spec) -> Fields:
     blocks = [block for layer in spec.layers[: readers.layer_count(config)] if (block := layer.find(LatentAttention))]
-    return DEEPSEEK_V32.to_gguf(config, spec) | {_TYPES_KEY: [block.indexer is not None for block in blocks]}
+    return DEEPSEEK_V32.to_gguf(config, spec) | {TYPES_KEY: [block.indexer is not None for block in blocks]}
 
 
 GLM_MOE_DSA = replace(

@@ -6,7 +6,7 @@ from hybridload.architecture import readers
 from hybridload.architecture.family import Family, Fields, GgufFields
 from hybridload.architecture.metadata import rope_from_gguf
 from hybridload.architecture.spec import Layer, Spec
-from hybridload.blocks.attention import Temperature
+from hybridload.blocks.temperature import Temperature
 from hybridload.families.llama import LLAMA, WINDOW_KEY, windowed_attention
 from hybridload.schema.config import Config
 from hybridload.schema.rope import MOST_POSITIONS, rope_parameters

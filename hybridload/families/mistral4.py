@@ -7,7 +7,7 @@ from hybridload.architecture.family import Fields, GgufFields
 from hybridload.architecture.spec import Spec
 from hybridload.architecture.tensors import build_table
 from hybridload.blocks.attention import LatentAttention
-from hybridload.blocks.feed_forward import stacked_experts
+from hybridload.blocks.feed_forward import Experts, stacked_experts
 from hybridload.families.deepseek import (
     DEEPSEEK_V2,
     grouped_experts,
@@ -42,12 +42,16 @@ def _attention(config: Config) -> LatentAttention:
     return replace(block, temperature=query_temperature(config))
 
 
-def _describe(config: Config) -> Spec:
+def softmax_experts(config: Config) -> Experts:
+    """Reads DeepSeek's experts as Mistral routes them: by softmax, with two votes for each group."""
     config.only("scoring_func", "softmax")
-    config.refuse("sliding_window")
     experts = grouped_experts(config, "softmax", "group_limited_greedy")
-    router = replace(experts.router, group_votes=2)
-    return sparse_after_dense(config, _attention(config), replace(experts, router=router))
+    return replace(experts, router=replace(experts.router, group_votes=2))
+
+
+def _describe(config: Config) -> Spec:
+    config.refuse("sliding_window")
+    return sparse_after_dense(config, _attention(config), softmax_experts(config))
 
 
 def _table(spec: Spec, naming: Naming) -> Table:

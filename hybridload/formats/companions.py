@@ -20,7 +20,7 @@ from hybridload.utils import Shape
 
 # For quantizing activations or a cache, which we keep more precise than that.
 _ACTIVATION_SCALES = (
-    *(".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale"),
+    *(".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale", ".qscale_act"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
 )
 _BLOCK = 32  # columns that the kernels decode together
@@ -284,6 +284,7 @@ _SCHEMES: dict[str, Callable[[_Joiner, str, str], None]] = {
     "_blocks": _Joiner.mxfp4,
     ".ggml_type": _Joiner.raw_bytes,
     ".ngram_embedding.weight_scale": _Joiner.table_scale,
+    ".qscale_weight": partial(_Joiner.scale, weights_ending=".weight"),  # Mistral's
     "_scale_inv": _Joiner.scale,  # it multiplies too
     "_scale": _Joiner.scale,
     ".scale": partial(_Joiner.scale, weights_ending=".weight"),

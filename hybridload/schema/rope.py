@@ -29,6 +29,7 @@ class Rope:
     # longrope alone: a context beyond `short_context` uses other frequencies throughout.
     long_frequencies: tuple[float, ...] = ()
     short_context: int = 0
+    learned: str = ""  # LeRoPE: the part that has the logarithm of a further factor for each frequency
 
     def inverse(self) -> "Rope":
         """The rotation that undoes this one."""

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from support.feeding import logits_of
 from support.hyper_connected import pack_experts
 from support.kimi_k3 import with_queries_folded
+from support.mistral_format import in_mistrals_format
 from support.peer import llama_cpp_logits
 from support.products import (
     assert_same_sums,
@@ -43,7 +44,7 @@ def widened(family):
     if "moe_latent_size" in FAMILIES[family]:
         settings |= {"moe_latent_size": 256}
     if "final_logit_softcapping" in FAMILIES[family]:  # the gain would leave nothing of the logits but their signs
-        settings |= {"final_logit_softcapping": None}
+        settings |= {"final_logit_softcapping": 30.0 if family == "mistral_large4" else None}
     if "attn_res_block_size" in FAMILIES[family]:  # a softmax often gives the embedding a small share
         settings |= {"embedding_gain": 64}
     if "linear_num_value_heads" in FAMILIES[family]:
@@ -71,16 +72,19 @@ sys.path[:0] = [source, source + "/gguf-py"]
 from conversion.base import ModelBase, TextModel
 from conversion.deepseek import DeepseekV32Model
 from conversion.gemma import Gemma4Model
+from conversion.mistral import MistralMoeModel
 from conversion.phi import Phi3MiniModel
 from gguf import TensorNameMap
 TextModel.get_vocab_base_pre = lambda *_: "smollm"  # it knows tokenizers by their hashes, and not the tiny one
 TextModel._set_vocab_sentencepiece = TextModel._set_vocab_glm = Phi3MiniModel.set_vocab = TextModel._set_vocab_gpt2
 Gemma4Model.set_vocab = DeepseekV32Model.set_vocab = TextModel._set_vocab_gpt2
+MistralMoeModel.set_vocab = TextModel._set_vocab_gpt2  # which alone would need mistral-common
+sys.modules["conversion"]._mistral_common_installed = sys.modules["conversion.base"]._mistral_common_installed = True
 load_hparams = ModelBase.load_hparams
 def as_released(*arguments, **options):
     # transformers gives a dense Nemotron the fields of experts, which mislead the converter
     fields = load_hparams(*arguments, **options)
-    if fields.get("model_type") == "bailing_hybrid":  # and it renames the fields of Ling that the converter reads
+    if fields.get("model_type") in ("bailing_hybrid", "step3p5"):  # and renames fields that the converter reads
         fields = json.loads((arguments[0] / "config.json").read_text())
     if "mlp" in fields.get("layers_block_type", ()):
         fields = {name: value for name, value in fields.items() if "expert" not in name}
@@ -92,6 +96,7 @@ for folder, path in jobs:
     TensorNameMap.block_mappings_cfg = dict(names)  # an architecture's own names would stay for the next
     sys.argv = ["convert", folder, "--outfile", path, "--outtype", "f32"]
     sys.argv += ["--no-mtp"] * path.endswith(("qwen3_next.gguf", "qwen3_5.gguf", "qwen3_5_moe.gguf", "qwen4_exp.gguf"))
+    sys.argv += ["--mistral-format"] * path.endswith("mistral_large4.gguf")
     runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
 """
 
@@ -101,6 +106,7 @@ def converted(tiny, tiny_encoder, llama_cpp_source, python, tmp_path_factory):
     folder = tmp_path_factory.mktemp("converted")
     sources = {family: tiny(family).folder for family in FAMILIES}
     sources["deepseek_v4"] = pack_experts(tiny("deepseek_v4").copy(folder / "packed"))  # the converter takes only FP4
+    sources["mistral_large4"] = in_mistrals_format(tiny("mistral_large4"), folder / "consolidated")
     sources["bert"] = tiny_encoder("bert").folder
     jobs = [(str(source), str(folder / f"{family}.gguf")) for family, source in sources.items()]
     result = python("-c", CONVERT_ALL, llama_cpp_source, json.dumps(jobs))

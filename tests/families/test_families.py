@@ -83,7 +83,14 @@ def test_reusing_or_rolling_back_a_prefix_changes_nothing(tiny, family):
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("gemma3", {}), ("gpt_oss", {}), ("mistral", {"sliding_window": 300}), ("deepseek_v2", {}), ("qwen3_5", {})],
+    [
+        ("gemma3", {}),
+        ("gpt_oss", {}),
+        ("mistral", {"sliding_window": 300}),
+        ("deepseek_v2", {}),
+        ("qwen3_5", {}),
+        ("step3p5", {}),
+    ],
 )
 def test_long_texts_agree_with_transformers_also_after_going_far_back(tiny, family, changes):
     reference = tiny(family, max_position_embeddings=2048, **changes)
@@ -161,6 +168,7 @@ def test_an_unknown_kind_of_rope_is_refused(tiny, tmp_path):
         ("deepseek_v2", {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 1, "q_lora_rank": 32}),
         ("deepseek_v2", {"routed_scaling_factor": 4.0}),
         ("mistral4", {"n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "routed_scaling_factor": 2.0}),
+        ("mistral_large4", {"indexer_types": ["full", "full", "shared", "shared"], "n_group": 4, "topk_group": 2}),
         ("ministral3", {"sliding_window": 8, "tie_word_embeddings": True}),
         ("ministral3", {"rope_parameters": {**YARN, "mscale": 1.0, "mscale_all_dim": 0.0, "llama_4_scaling_beta": 0}}),
         ("gpt_oss", {"rope_parameters": {**YARN, "truncate": False}}),

@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 from support import tiny as tiny_models
 from support.converting import convert
 from support.exercising import refusal
-from support.feeding import fed, logits_of
+from support.feeding import backend_of, fed, logits_of
+from support.mistral_format import in_mistrals_format
 from support.mtp import with_mtp
 from support.ollama import Blob
 from support.peer import llama_cpp_logits
@@ -44,6 +46,8 @@ SHORTER = {
     "gemma4": {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8},
     "deepseek_v32": _ONE_SPARSE_LAYER,
     "glm_moe_dsa": {**_ONE_SPARSE_LAYER, "indexer_types": ["full"]},
+    "mistral_large4": {"num_hidden_layers": 3, "no_rope_layers": [1, 0, 0], "kv_source_layers": [0, 1, 1]}
+    | {"indexer_types": ["full", "shared", "full"], "layer_types": None, "mlp_layer_types": None, "index_topk": 8},
     "hy_v3": {"expert_hidden_dim": 32},
     "step3p5": {"moe_num_experts": 16, "share_expert_dim": 32, "moe_layers_enum": "1", "sliding_window": 8}
     | {name: each[:5] for name, each in RELEASES["step3p5"]["text_config"].items() if isinstance(each, list)},
@@ -65,6 +69,7 @@ VISION = {
     "qwen3_vl": {"depth": 1, "num_heads": 2, "hidden_size": 16, "intermediate_size": 16, "patch_size": 2}
     | {"out_hidden_size": 64, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
 }
+VISION["mistral_large4"] = VISION["mistral3"]
 
 
 def _small_release(family, folder):
@@ -132,7 +137,7 @@ def test_experts_stream_from_disk_as_the_release_stacks_them(release, family):
 
 
 @pytest.mark.parametrize("form", ["folder", "gguf"])
-@pytest.mark.parametrize("family", ["step3p5", "hy_v3"])
+@pytest.mark.parametrize("family", ["step3p5", "hy_v3", "mistral_large4"])
 def test_experts_stream_from_disk_under_the_familys_own_names(tiny, family, form):
     assert_same_bits(getattr(tiny(family, num_hidden_layers=5, moe_intermediate_size=256), form), 0.6)
 
@@ -262,6 +267,8 @@ def test_minimax_in_fp8(tiny, tmp_path):
         ("step3p5", "partial_rotary_factors", [0.5, 1.0, 0.5]),
         ("step3p5", "swiglu_limits", [0.0, -1.0, 0.0]),
         ("hy_v3", "route_norm", False),
+        ("mistral_large4", "q_lora_rank", 32),
+        ("mistral_large4", "norm_topk_prob", False),
     ],
 )
 def test_a_variant_that_transformers_would_misread_is_refused(tiny, tmp_path, family, name, value):
@@ -374,3 +381,42 @@ def test_a_hy3_gguf_from_before_llama_cpp_had_it_names_the_routers_bias_as_other
     contents.tensors = {name.replace("probs_b", "probs_b.bias"): each for name, each in contents.tensors.items()}
     assert "blk.1.exp_probs_b.bias" in contents.tensors
     assert_close(logits_of(contents.write(tmp_path / "early.gguf")), tiny("hy_v3").logits())
+
+
+def test_mistral_large_4_in_fp8_with_its_dspark_draft_as_mistral_publishes_it(tiny, tmp_path, caplog):
+    model = tiny("mistral_large4")
+    with edited_safetensors(model.copy(tmp_path / "plain")) as plain:
+        packed = plain | {"mtp_dspark.backbone.mask_embedding": torch.ones(64)}
+        for name in [name for name in plain if name.endswith(("wq.weight", "w1.weight", "w2.weight", "wq_b.weight"))]:
+            scales = 2 ** (torch.nn.functional.max_pool2d(plain[name].float().abs()[None], 32)[0] / 448).log2().ceil()
+            spread = scales.repeat_interleave(32, 0).repeat_interleave(32, 1)
+            packed[name] = (plain[name] / spread).to(torch.float8_e4m3fn)
+            packed[name.replace(".weight", ".qscale_weight")], plain[name] = scales, packed[name].float() * spread
+    save_file(packed, in_mistrals_format(model, tmp_path / "fp8") / "consolidated.safetensors")
+    edit_json(tmp_path / "fp8/config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+    assert_close(logits_of(tmp_path / "fp8"), with_weights(model, tmp_path / "plain"))
+    assert caplog.text == ""
+
+
+@pytest.mark.parametrize("sources", [[0, 1, 2], [0, 1, 2, 2], [0, 3, 2, 3], [0, 0, 0, 1], [-1, 1, 2, 3]])
+def test_a_layer_reads_only_an_earlier_kv_cache_of_its_own_kind(tiny, tmp_path, sources):
+    edit_json(tiny("mistral_large4").copy(tmp_path) / "config.json", kv_source_layers=sources)
+    assert "has kv_source_layers that" in str(refusal(tmp_path))
+
+
+def test_a_shared_latent_is_cached_once(tiny):
+    with hybridload.load(tiny("mistral_large4").folder, device="cpu") as model:
+        caches = [each for each in backend_of(model).stages[0].program.states if each.name == "attention"]
+    assert [(each.layer, each.key_dim) for each in caches] == [(0, 48), (1, 32)]
+
+
+@pytest.mark.parametrize("family", ["step3p5", "mistral_large4"])
+def test_transformers_own_multimodal_class_runs_what_we_convert(release, tmp_path, family):
+    model = release(family)
+    folder = convert(model.gguf, tmp_path / "back")
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config.vision_config = model.reference.config.vision_config  # the default one is large
+    loaded = type(model.reference).from_pretrained(folder, config=config, dtype=torch.float32)
+    np.testing.assert_allclose(TinyModel(None, loaded).logits(), model.logits(), atol=2e-3)
+    with pytest.raises(hybridload.HybridLoadError, match="no class without the vision model"):
+        hybridload.load_transformers(folder)

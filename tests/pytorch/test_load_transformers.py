@@ -19,7 +19,7 @@ IDS = torch.tensor([TOKEN_IDS])
 IN_TRANSFORMERS = [
     family
     for family in FAMILIES
-    if family not in ("minicpm", "kimi_k3", "kimi_k31", "step3p5", *hyper_connected.SETTINGS)
+    if family not in ("minicpm", "kimi_k3", "kimi_k31", "step3p5", "mistral_large4", *hyper_connected.SETTINGS)
 ]
 # Nothing in these files tells the families apart.
 CLASS_OF_GGUF = {("mistral", "gguf"): "LlamaForCausalLM", ("glm4_moe_lite", "gguf"): "DeepseekV3ForCausalLM"}

@@ -170,6 +170,16 @@ DISTINCT_FAMILIES = {
         "moe_latent_size": 32,
         "routed_scaling_factor": 1.5,
     },
+    "mistral_large4": {
+        **{name: value for name, value in _SPARSE.items() if name != "q_lora_rank"},
+        "num_hidden_layers": 4,
+        "qk_nope_head_dim": 16,
+        "routed_scaling_factor": 1.5,
+        "final_logit_softcapping": 3.0,
+        "rope_parameters": {**YARN, "attention_factor": 1.0},
+        "rms_norm_eps": 0.01,
+        "embedding_gain": 8,
+    },
     "step3p5": {
         "num_hidden_layers": 3,
         "head_dim": 32,
@@ -248,6 +258,7 @@ _MODEL_TYPES = {
     "gemma4_e2b": "gemma4_text",
     "glm5_next": "glm5_next_text",
     "qwen4_exp": "qwen4_exp_text",
+    "mistral_large4": "mistral_large4_text",
     "nemotron_h_moe": "nemotron_h",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
@@ -369,6 +380,8 @@ def randomize(model, seed=0, embedding_gain=1):
             values = tensor + 0.2 * noise  # around 1, or around 0 where the family adds the 1 itself
         elif name.endswith("A_log") and {"attn_res_block_size", "kda_lower_bound"} & vars(model.config).keys():
             values = 0.5 * noise  # the slope of a sigmoid, whose bound sets the memory
+        elif name.endswith("softmax_scaling.bias"):
+            values = 1 + 0.2 * noise
         elif name.endswith("A_log"):
             values = 0.5 * noise - 3  # linear attention remembers for tens of tokens
         elif tensor.ndim <= 1 or name.endswith("bias"):
@@ -457,6 +470,12 @@ def kinds_of_layers(family, count):
         numbers, sizes = range(1, count + 1), {"num_heads": 8, "head_dim": 16, "short_conv_kernel_size": 4}
         sizes |= kimi_k3.LINEAR if family != "kimi_linear" else {}
         return {"linear_attn_config": {**sizes, "kda_layers": [*numbers[::2]], "full_attn_layers": [*numbers[1::2]]}}
+    if family == "mistral_large4":  # a layer with RoPE and one without each read an earlier KV cache
+        return {
+            "no_rope_layers": [1 - layer % 2 for layer in range(count)],
+            "kv_source_layers": [layer % 2 for layer in range(count)],
+            "indexer_types": ["shared" if layer in (1, 2) else "full" for layer in range(count)],
+        }
     if family == "step3p5":  # the limits are low enough to matter, and the dense layer has one too
         slides = [layer % 3 > 0 for layer in range(count)]
         return {
