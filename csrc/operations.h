@@ -68,14 +68,23 @@ struct Select {
   bool expands;
   State state;
   Slot selection;
-  HL_RECORD(Select, queries, keys, weights, top_k, expands, state, selection)
+  std::optional<Slot> candidates;
+  int candidate_block;
+  bool picks_candidates;
+  HL_RECORD(Select, queries, keys, weights, top_k, expands, state, selection, candidates,
+            candidate_block, picks_candidates)
 
   Selection entries() const { return {selection, state.ratio, top_k, expands}; }
+  Candidates blocks() const {
+    return candidates ? Candidates{*candidates, candidate_block, picks_candidates} : Candidates{};
+  }
   void check() const {
     require(keys.heads == 1 && queries.width == keys.width && !state.window &&
                 (!weights || weights->width == queries.heads),
             "a misshapen indexer");
     require(top_k > 0 && entries().most() < selection.width, "a misshapen selection");
+    require(!candidates || (int64_t{candidates->width} - 1) * candidate_block + 1 >= top_k,
+            "the candidates have too few entries");
   }
 };
 

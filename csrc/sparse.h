@@ -84,6 +84,41 @@ struct Selection {
   }
 };
 
+// DeepSeek-V4.1's candidate blocks: one indexer picks the blocks with the best entries, and later
+// ones choose only within those. The slot has their numbers in ascending order, once there are more
+// blocks than it holds.
+struct Candidates {
+  Slot slot;
+  int block;   // entries; 0 if the indexer has no part in this
+  bool picks;  // otherwise it obeys them
+
+  constexpr int blocks_in(int entries) const { return (entries + block - 1) / block; }
+  constexpr bool leave_out_any(int entries) const {
+    return block && blocks_in(entries) > slot.width;
+  }
+
+  // Leaves one score for a block, so that the best scores name the best blocks. The latest block is
+  // always among them.
+  HL_ROW void keep_best(float* scores, int entries, int index) const {
+    float best = index + 1 == blocks_in(entries) ? INFINITY : -INFINITY;
+    for (int at = index * block; at < (index + 1) * block && at < entries; ++at) {
+      best = fmaxf(best, scores[at]);
+      scores[at] = -INFINITY;
+    }
+    scores[index * block] = best;
+  }
+
+  HL_ROW void drop_unless_picked(const float* picked, float* scores, int entries, int index) const {
+    int low = 0;
+    for (int left = slot.width; left > 1; left -= left / 2) {
+      if (picked[low + left / 2] <= index) low += left / 2;
+    }
+    if (picked[low] == index) return;
+    for (int at = index * block; at < (index + 1) * block && at < entries; ++at)
+      scores[at] = -INFINITY;
+  }
+};
+
 // InfLLM v2's choice of blocks, as hybridload/blocks/indexers.py describes it.
 //
 // A compressed key is cached as the entry that its last position completes. A selection has a head

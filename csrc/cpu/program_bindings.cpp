@@ -162,8 +162,10 @@ void add_sum_squares(CheckedProgram& program, Slot x, std::optional<Slot> choice
 
 void add_ngrams(CheckedProgram& program, const std::vector<Matrix*>& shards,
                 std::vector<uint64_t> multipliers, std::vector<uint64_t> sizes,
-                std::vector<uint64_t> offsets, int end_id, State state, Slot output) {
-  cpu::Ngrams ngrams{{}, multipliers, sizes, offsets, end_id, state, output};
+                std::vector<uint64_t> offsets, std::vector<int32_t> token_map, int pad_id,
+                int end_id, State state, Slot output) {
+  cpu::Ngrams ngrams{{},     multipliers, sizes, offsets, std::move(token_map),
+                     pad_id, end_id,      state, output};
   program.use(state);
   require(!shards.empty() && multipliers.size() > 1 && std::ssize(sizes) == output.heads &&
               offsets.size() == sizes.size() && sizes.size() % (multipliers.size() - 1) == 0 &&
@@ -281,7 +283,7 @@ void bind_program(nb::module_& module) {
       .def("sum_squares", add_sum_squares, "x"_a, "choices"_a.none(), "sums"_a.noconvert(),
            "counts"_a.noconvert(), nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
       .def("embed_ngrams", add_ngrams, nb::kw_only(), "shards"_a, "multipliers"_a, "sizes"_a,
-           "offsets"_a, "end_id"_a, "state"_a, "output"_a)
+           "offsets"_a, "token_map"_a, "pad_id"_a, "end_id"_a, "state"_a, "output"_a)
       .def("feed_forward", add_feed_forward, "x"_a, "matrices"_a, "loras"_a, "gating"_a, "output"_a,
            "activated"_a.none())
       .def("start_experts", start_experts, "x"_a, "experts"_a, "choices"_a, "output"_a,

@@ -253,7 +253,7 @@ void Program::add(const op::Select& op) {
       job.tokens = pass.token_table();
       job.weights = op.weights ? pass.at(*op.weights) : nullptr;
       launch_indexing(pass.gpu.device, job, pass.tokens);
-      pass.row(row::Select{job.selection, job.scores, job.most_entries});
+      pass.row(row::Select{job.selection, op.blocks(), job.scores, job.most_entries});
     });
   });
 }

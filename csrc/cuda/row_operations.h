@@ -102,7 +102,8 @@ struct CompressKeys {
 // Chooses a token's best entries by their scores.
 struct Select {
   Selection selection;
-  const float* scores;  // [tokens, most_entries]
+  Candidates candidates;
+  float* scores;  // [tokens, most_entries]
   int most_entries;
 };
 // Multiplies the streams of a hyper-connection by the sigmoid of their gates, and takes their sum

@@ -13,6 +13,7 @@ from hybridload.formats.stored import StoredTensor
 from hybridload.schema.config import Config
 from hybridload.schema.rows import Naming
 from hybridload.schema.table import Table
+from hybridload.text.hf_tokenizers import TokenizerPipeline
 
 Fields = dict[str, Any]  # config fields or GGUF keys
 Keys = Mapping[str, tuple[str, type]]  # config field -> its GGUF key, without the architecture, and that key's type
@@ -104,6 +105,8 @@ class Family:
     from_gguf: Callable[[GgufFields], Fields] = lambda fields: {}
     to_gguf: Callable[[Config, Spec], Fields] = lambda config, spec: {}
     to_config: Callable[[Fields], Fields] = lambda values: values  # nests the fields, as transformers wants them
+    # Config fields that follow from the tokenizer where a config leaves them out. `describe` must do without them too.
+    from_tokenizer: Mapping[str, Callable[[TokenizerPipeline], Any]] = field(default_factory=dict)
     # Whether a GGUF of an architecture that several families share is of this one. A family without it gets the rest.
     claims: Callable[[GgufFields], bool] | None = None
     # Architectures that are not its own, and which of their files hold a model of this family.

@@ -68,6 +68,16 @@ def selected_blocks(config: Config, ratio_field: str, positions_field: str) -> t
     return ratio, positions // ratio
 
 
+def hash_constants(
+    config: Config, name: str, count: int, most: int, usual: Callable[[], Sequence[int]]
+) -> tuple[int, ...]:
+    """Reads `count` constants of a hash of n-grams. A config may leave them out if they are the `usual` ones."""
+    if stated := config.items(name, int):
+        valid = len(stated) == count and all(0 <= each <= most for each in stated)
+        config.require(valid, f"should have {count} numbers from 0 to {most:,} in {name}")
+    return (1,) * count if config.findings.problems else tuple(stated or usual())
+
+
 def kinds_of_layers(config: Config, name: str, kinds: Sequence[str], kind_at: Callable[[int], int]) -> list[str]:
     """Reads each layer's kind from the list `name`. Without it, `kind_at(layer)` gives an index into `kinds`."""
     count = layer_count(config)

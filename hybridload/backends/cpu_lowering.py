@@ -83,11 +83,14 @@ class CpuProgram:
                 table = _checked_choices(parts.view(f"{op.name}.weight"), op.count)
                 target.embed(self._table(table), 1.0, native(op.output))
             case ops.EmbedNgrams(hashing=hashing):
+                assert hashing.token_map is not None, "`Checkpoint.read_tokenizer_fields` has found it"
                 target.embed_ngrams(
                     shards=[self._table(view) for view in parts.views(f"{op.name}.weight")],
                     multipliers=hashing.multipliers,
                     sizes=hashing.head_sizes,
                     offsets=hashing.head_offsets,
+                    token_map=hashing.token_map,
+                    pad_id=hashing.pad_id,
                     end_id=hashing.end_id,
                     state=self._lowering.states[op.state],
                     output=native(op.output),

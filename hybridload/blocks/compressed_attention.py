@@ -1,6 +1,6 @@
 """DeepSeek-V4's attention: a short window, and beside it the past as pooled entries, all or the best of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hybridload.blocks.base import Block, Component, LayerScope
 from hybridload.blocks.indexers import Indexer
@@ -23,7 +23,8 @@ def _add_compressor(rows: LayerRows, gguf: str, hf: str, width: int, ratio: int,
     rows.norm(f"{gguf}_norm", f"{hf}.norm", width)
 
 
-def _rotary_end(x: Slot, rope: Rope) -> Slot:
+def rotary_end(x: Slot, rope: Rope) -> Slot:
+    """The values of each head that are rotated."""
     return x.columns(x.width - 2 * len(rope.frequencies), x.width)
 
 
@@ -33,7 +34,7 @@ def _entry(scope: LayerScope, x: Slot, name: str, entries: KvState, rope: Rope) 
     state = pool_state(scope.layer, entries.key_dim, entries.name)
     pooled = scope.ops.pool(state, values, entries.ratio, entries.key_dim, gates, f"{scope.prefix}{name}_ape")
     entry = scope.norm(pooled, f"{name}_norm")
-    scope.rope(rope, _rotary_end(entry, rope), delay=entries.ratio - 1)
+    scope.rope(rope, rotary_end(entry, rope), delay=entries.ratio - 1)
     return entry
 
 
@@ -48,18 +49,27 @@ class EntryIndexer(Indexer):
         return 1 + self.top_k
 
     def add_tensors(self, rows: LayerRows) -> None:
-        rows.linear("indexer.attn_q_b", "attn.indexer.wq_b", self.heads * self.head_dim, self.q_lora_rank)
-        rows.linear("indexer.proj", "attn.indexer.weights_proj", self.heads, rows.hidden)
+        self.add_query_tensors(rows)
         _add_compressor(rows, "indexer_compressor", "attn.indexer.compressor", self.head_dim, self.ratio, overlaps=True)
 
     def select(self, scope: LayerScope, rope: Rope, x: Slot, compressed_queries: Slot) -> Slot:
         """Records the choice of a token's entries."""
         state, selection = self.keys(scope.layer), scope.ops.allocate(1, self.selection_width)
-        queries = scope.linear(compressed_queries, "indexer.attn_q_b")[0].split(self.heads)
-        scope.rope(rope, _rotary_end(queries, rope))
-        keys, (weights,) = _entry(scope, x, "indexer_compressor", state, rope), scope.linear(x, "indexer.proj")
+        queries, weights = self.queries_and_weights(scope, rope, x, compressed_queries)
+        keys = _entry(scope, x, "indexer_compressor", state, rope)
         scope.ops.emit(Select(state, queries, keys, weights, self.top_k, selection, expands=False))
         return selection
+
+    def add_query_tensors(self, rows: LayerRows) -> None:
+        """Adds the weights of `queries_and_weights`."""
+        rows.linear("indexer.attn_q_b", "attn.indexer.wq_b", self.heads * self.head_dim, self.q_lora_rank)
+        rows.linear("indexer.proj", "attn.indexer.weights_proj", self.heads, rows.hidden)
+
+    def queries_and_weights(self, scope: LayerScope, rope: Rope, x: Slot, compressed: Slot) -> tuple[Slot, Slot]:
+        """Records a token's rotated queries, and the weight of each head."""
+        queries = scope.linear(compressed, "indexer.attn_q_b")[0].split(self.heads)
+        scope.rope(rope, rotary_end(queries, rope))
+        return queries, scope.linear(x, "indexer.proj")[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +88,7 @@ class CompressedAttention(Block):
     rope: Rope
     ratio: int = 0  # positions in an entry; 0 for the window alone
     indexer: EntryIndexer | None = None
+    normalizes_queries: bool = True
 
     @property
     def ropes(self) -> tuple[Rope, ...]:
@@ -114,25 +125,36 @@ class CompressedAttention(Block):
         rows.store("gguf", "attn_output_a.weight", [grouped], shape=flat)
         rows.linear("attn_output_b", "attn.wo_b", rows.hidden, groups * self.output_rank)
         if self.ratio:
-            _add_compressor(rows, "attn_compressor", "attn.compressor", width, self.ratio, overlaps=bool(self.indexer))
+            self.add_entry_tensors(rows)
         if self.indexer:
             self.indexer.add_tensors(rows)
+
+    def add_entry_tensors(self, rows: LayerRows) -> None:
+        """Adds the weights that make the entries."""
+        overlaps = bool(self.indexer)
+        _add_compressor(rows, "attn_compressor", "attn.compressor", self.head_dim, self.ratio, overlaps=overlaps)
+
+    def entry_and_selection(self, scope: LayerScope, x: Slot, compressed_queries: Slot) -> tuple[Slot, Slot | None]:
+        """Records a token's entry, and the choice of those that it sees, unless it sees all."""
+        entry = _entry(scope, x, "attn_compressor", self.entries(scope.layer), self.rope)
+        return entry, self.indexer.select(scope, self.rope, x, compressed_queries) if self.indexer else None
 
     def forward(self, scope: LayerScope, x: Slot) -> Slot:
         ops, rope, scale = scope.ops, self.rope, self.head_dim**-0.5
         compressed_queries, key = scope.linear(x, "attn_q_a", "attn_kv")
         compressed_queries, key = scope.norm(compressed_queries, "attn_q_a_norm"), scope.norm(key, "attn_kv_a_norm")
         queries = scope.linear(compressed_queries, "attn_q_b")[0].split(self.heads)
-        queries = ops.rms_norm(queries, None, scope.epsilon)
-        scope.rope(rope, _rotary_end(queries, rope), _rotary_end(key, rope))
+        if self.normalizes_queries:
+            queries = ops.rms_norm(queries, None, scope.epsilon)
+        scope.rope(rope, rotary_end(queries, rope), rotary_end(key, rope))
         mixed, totals = ops.allocate(self.heads, self.head_dim), ops.allocate(self.heads, 1)
         sinks = scope.vector("attn_sinks.weight")
         ops.emit(Attend(self.recent(scope.layer), queries, key, None, scale, mixed, sinks, totals=totals))
         if self.ratio:
             entries = self.entries(scope.layer)
-            entry = _entry(scope, x, "attn_compressor", entries, rope)
-            selection = self.indexer.select(scope, rope, x, compressed_queries) if self.indexer else None
-            ops.emit(Attend(entries, queries, entry, None, scale, mixed, selection=selection, earlier_totals=totals))
-        scope.rope(rope.inverse(), _rotary_end(mixed, rope))
+            entry, selection = self.entry_and_selection(scope, x, compressed_queries)
+            attend = Attend(entries, queries, entry, None, scale, mixed, selection=selection, earlier_totals=totals)
+            ops.emit(replace(attend, stores=entries not in ops.stored))
+        scope.rope(rope.inverse(), rotary_end(mixed, rope))
         grouped = ops.batched_linear(mixed.split(self.output_groups), scope.prefix + "attn_output_a")
         return scope.linear(grouped, "attn_output_b")[0]

@@ -1,4 +1,4 @@
-"""Qwen's per-layer embedding of hashed n-grams."""
+"""Embeddings of hashed n-grams, which some layers add to their streams: Qwen's, and DeepSeek's Engram."""
 
 import itertools
 import math
@@ -10,6 +10,7 @@ from hybridload.program.settings import NgramHash
 from hybridload.program.slots import Slot
 from hybridload.schema.rows import LayerRows
 from hybridload.schema.states import RecurrentState, convolution_state
+from hybridload.schema.table import Transform
 
 _BEFORE_LAYERS = -1  # the layer of a state that belongs with the embedding
 NGRAM_TABLE = "per_layer_token_embd"
@@ -30,6 +31,15 @@ def primes_from(least: int, count: int) -> list[int]:
     """Lists the first `count` primes from `least` on."""
     primes = (n for n in itertools.count(max(least, 2)) if all(n % each for each in range(2, math.isqrt(n) + 1)))
     return list(itertools.islice(primes, count))
+
+
+def _gated(scope: LayerScope, queries: Slot, keys: Slot, value: Slot) -> Slot:
+    """Gives each stream as much of the value as its query agrees with its key."""
+    gates = scope.ops.dot(queries, keys).split(1)
+    scope.ops.affine(gates, scope.hidden**-0.5)
+    scope.ops.map(gates, "signed_sqrt")
+    scope.ops.map(gates, "sigmoid")
+    return scope.ops.mix_heads(value, gates).split(1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,21 +109,64 @@ class NgramEmbedding(Block):
 
     def look_up(self, scope: LayerScope) -> None:
         rule = NgramHash(
-            multipliers=self.multipliers, head_sizes=self.head_sizes, head_offsets=self.head_offsets, end_id=self.end_id
+            multipliers=self.multipliers,
+            head_sizes=self.head_sizes,
+            head_offsets=self.head_offsets,
+            pad_id=self.end_id,
+            end_id=self.end_id,
         )
         output = scope.carried[NGRAM_TABLE].split(len(self.head_sizes))
         scope.ops.emit(EmbedNgrams(rule, NGRAM_TABLE, self.earlier_ids(), output))
 
     def forward(self, scope: LayerScope, x: Slot) -> Slot:
-        ops, count, hidden = scope.ops, self.streams, scope.hidden
+        ops, count = scope.ops, self.streams
         keys, value = scope.linear(scope.carried[NGRAM_TABLE], "ple_key", "ple_value")
         keys, queries = scope.grouped_norm(keys, count, "ple_norm_key"), scope.grouped_norm(x, count, "ple_norm_query")
-        gates = ops.dot(queries.split(count), keys.split(count)).split(1)
-        ops.affine(gates, hidden**-0.5)
-        ops.map(gates, "signed_sqrt")
-        ops.map(gates, "sigmoid")
-        change = ops.mix_heads(value, gates).split(1)
+        change = _gated(scope, queries.split(count), keys.split(count), value)
         convolved = scope.grouped_norm(change, count, "ple_norm_conv")
         ops.convolve(self.states(scope.layer)[1], convolved, scope.prefix + "ple_conv1d", self.dilation)
         ops.add(change, convolved)
         return change
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engram(Block):
+    """DeepSeek's embedding of the last few tokens. Each layer that has one has its own table and hash.
+
+    A GGUF has all those tables in one tensor, which the family adds.
+    """
+
+    streams: int
+    hashing: NgramHash
+    head_dim: int
+    rows: int
+
+    def table(self, layer: int) -> str:
+        """The name of its table, and of the rows that are carried from the lookup to its layer."""
+        return f"blk.{layer}.engram_embd"
+
+    def carried(self, layer: int) -> dict[str, int]:
+        return {self.table(layer): len(self.hashing.head_sizes) * self.head_dim}
+
+    def states(self, layer: int) -> tuple[RecurrentState]:
+        return (RecurrentState(_BEFORE_LAYERS, len(self.hashing.multipliers) - 1, f"tokens before, for layer {layer}"),)
+
+    def add_tensors(self, rows: LayerRows) -> None:
+        table = rows.part("engram_embd.weight", self.rows, self.head_dim, is_looked_up=True)
+        rows.store("hf", "engram.embed.weight", [table])
+        width, shape = len(self.hashing.head_sizes) * self.head_dim, (self.streams, rows.hidden)
+        rows.linear("engram_kv", "engram.wkv", (self.streams + 1) * rows.hidden, width)
+        norms = [rows.part(f"engram_{x}_norm.weight", self.streams * rows.hidden) for x in "qk"]
+        for x, part in zip("qk", norms):
+            rows.store("hf", f"engram.{x}_weight", [part], shape=shape)
+        rows.store("gguf", "engram_gate.weight", norms, Transform(multiplied=True), shape=shape)
+
+    def look_up(self, scope: LayerScope) -> None:
+        name, (state,) = self.table(scope.layer), self.states(scope.layer)
+        scope.ops.emit(EmbedNgrams(self.hashing, name, state, scope.carried[name].split(len(self.hashing.head_sizes))))
+
+    def forward(self, scope: LayerScope, x: Slot) -> Slot:
+        count = self.streams
+        keys, value = scope.linear(scope.carried[self.table(scope.layer)], "engram_kv")[0].cut(x.width, scope.hidden)
+        queries, keys = scope.grouped_norm(x, count, "engram_q_norm"), scope.grouped_norm(keys, count, "engram_k_norm")
+        return _gated(scope, queries.split(count), keys.split(count), value.split(1))

@@ -11,6 +11,8 @@ from hybridload.program.operations import Sinkhorn, Vector
 from hybridload.program.slots import Slot
 from hybridload.schema.rows import LayerRows
 
+_READING = "weights of the streams"  # carried from one sublayer to the next
+
 
 @dataclass(frozen=True, kw_only=True)
 class Streams(Block):
@@ -70,7 +72,7 @@ class SinkhornStreams(Streams):
 
         ops.map(reading := weights(0, 0, count), "sigmoid")
         ops.affine(reading, shifts=self.epsilon)
-        mixed = ops.mix_heads(streams, reading.split(count))
+        mixed = self._read(scope, streams, reading)
         if not self.sublayer:
             return mixed
         ops.map(writing := weights(1, count, count), "sigmoid")
@@ -81,6 +83,36 @@ class SinkhornStreams(Streams):
         ops.add(change, ops.mix_heads(streams, passing))
         ops.add(change, streams, -1.0)
         return change.split(1)
+
+    def _read(self, scope: LayerScope, streams: Slot, weights: Slot) -> Slot:
+        return scope.ops.mix_heads(streams, weights.split(self.count))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SinglePassStreams(SinkhornStreams):
+    """DeepSeek-V4.1's mHC, where a sublayer reads the streams with the weights that the one before it computed.
+
+    The first sublayer reads the first stream. The merge reads as a further sublayer would, and has no tensors.
+    """
+
+    is_first: bool = False
+
+    def carried(self, layer: int) -> dict[str, int]:
+        return {_READING: self.count}
+
+    def add_tensors(self, rows: LayerRows) -> None:
+        if self.sublayer:
+            super().add_tensors(rows)
+
+    def forward(self, scope: LayerScope, x: Slot) -> Slot:
+        if self.sublayer:
+            return super().forward(scope, x)
+        return super()._read(scope, x.split(self.count), scope.carried[_READING])
+
+    def _read(self, scope: LayerScope, streams: Slot, weights: Slot) -> Slot:
+        mixed = streams.head(0) if self.is_first else super()._read(scope, streams, scope.carried[_READING])
+        scope.ops.copy(weights, scope.carried[_READING])
+        return mixed
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ import copy
 import difflib
 import logging
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -17,7 +18,7 @@ from hybridload.checkpoint.find_tokenizer import build_tokenizer, text_beside_ad
 from hybridload.checkpoint.parts import Parts, find_entry
 from hybridload.checkpoint.scan import scan
 from hybridload.checkpoint.weight import Weight
-from hybridload.errors import OptionError, UnknownTensorError, printable
+from hybridload.errors import OptionError, UnknownTensorError, ValidationError, printable
 from hybridload.formats.stored import MappedFile, StoredTensor
 from hybridload.options import SourceOptions
 from hybridload.schema.table import Convention, Entry
@@ -129,6 +130,18 @@ class Checkpoint(Mapping[str, Weight]):
         system.return_free_memory()  # building a large one takes three times what it keeps
         return tokenizer
 
+    def read_tokenizer_fields(self) -> "Checkpoint":
+        """Completes the config with what follows from the tokenizer. It comes before `parts`, to run or convert."""
+        identity = self.assembly.identity
+        assert identity.family is not None and identity.spec is not None
+        if lacking := {name: of for name, of in identity.family.from_tokenizer.items() if name not in identity.values}:
+            identity.values = identity.values | {name: of(self.tokenizer.pipeline) for name, of in lacking.items()}
+            reader = identity.config()
+            identity.spec = replace(identity.spec, layers=identity.family.describe(reader).layers)
+            if problems := reader.findings.problems:
+                raise ValidationError.of(self.name, problems, path=self.name)
+        return self
+
     @cached_property
     def end_ids(self) -> frozenset[int]:
         """The tokens that end a reply, by the tokenizer or the config."""
@@ -166,4 +179,4 @@ def open_whole(path: PathLike, options: SourceOptions, *, precise: bool = False)
     assembly = scan(path, options, to_run=True, precise=precise)
     if assembly.findings.refusals:
         raise assembly.error()
-    return Checkpoint(assembly)
+    return Checkpoint(assembly).read_tokenizer_fields()

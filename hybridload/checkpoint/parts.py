@@ -183,7 +183,7 @@ class Parts:
         return filter(self._is_in_share, parts) if self.share else parts
 
     def _is_in_share(self, part: Part) -> bool:
-        return self.has_last_layer if part.layer is None else part.layer in self.layers
+        return self.has_last_layer if part.layer is None or part.is_looked_up else part.layer in self.layers
 
     @property
     def layers(self) -> range:

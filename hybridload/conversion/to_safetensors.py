@@ -147,6 +147,8 @@ def _config_files(
     assert identity.family is not None
     dropped = {"torch_dtype", "transformers_version", "_name_or_path"}
     dropped |= set() if keep_fp8 else {"quantization_config", "compression_config"}
+    implied = {name: of(checkpoint.tokenizer.pipeline) for name, of in identity.family.from_tokenizer.items()}
+    dropped |= {name for name, value in implied.items() if identity.values.get(name) == value}
     config: dict[str, Any] = {name: value for name, value in identity.values.items() if name not in dropped}
     if pooling := pooling_fields(parts.spec):  # files of their own have all but a reranker's activation
         config = {name: value for name, value in config.items() if name not in POOLING_FIELDS and value is not None}

@@ -36,6 +36,7 @@ _SPECIAL_TYPES = {
     "general.sampling.top_k": gguf.GGUFValueType.INT32,
     "general.sampling.penalty_last_n": gguf.GGUFValueType.INT32,
     "general.sampling.mirostat": gguf.GGUFValueType.INT32,
+    "deepseek41.attention.indexer.candidate_source_layer": gguf.GGUFValueType.INT32,
 }
 _WIDE_LISTS = (".ple.layer_multipliers", ".ple.head_offsets", ".ple.head_vocab_sizes")
 

@@ -17,7 +17,7 @@ from hybridload.families.deepseek import EXPERT_KEYS
 from hybridload.families.deepseek_v32 import INDEXER_KEYS
 from hybridload.formats import limits
 from hybridload.schema.config import Config
-from hybridload.schema.rope import MOST_POSITIONS, read_rope, rope_parameters, rotary_share
+from hybridload.schema.rope import MOST_POSITIONS, Rope, read_rope, rope_parameters, rotary_share
 from hybridload.schema.rows import Naming
 from hybridload.schema.table import Table
 
@@ -107,7 +107,8 @@ def _kinds(config: Config) -> list[str]:
     return [_KIND_OF_RATIO[each] for each in ratios[:count]] if valid else [_WINDOW] * count
 
 
-def _attention_by_kind(config: Config) -> dict[str, CompressedAttention]:
+def window_attention(config: Config) -> tuple[CompressedAttention, Rope]:
+    """Reads the attention of a layer with only a window, and the RoPE of the layers that have entries too."""
     config.refuse("attention_bias")
     heads, width = config.integer("num_attention_heads", most=limits.HEAD_WIDTH), readers.head_width(config)
     near, far = (read_rope(config, width, fields, interleaved=True) for fields in _rope_fields(config))
@@ -122,25 +123,37 @@ def _attention_by_kind(config: Config) -> dict[str, CompressedAttention]:
         window=config.integer("sliding_window", most=MOST_POSITIONS),
         rope=near,
     )
+    return window, far
+
+
+def entry_indexer(config: Config, rope: Rope, ratio: int) -> EntryIndexer:
+    """Reads the sizes of an indexer."""
+    return EntryIndexer(
+        heads=config.integer("index_n_heads", most=limits.HEAD_WIDTH),
+        head_dim=config.integer("index_head_dim", least=2 * len(rope.frequencies), most=limits.HEAD_WIDTH),
+        top_k=config.integer("index_topk", most=limits.SELECTED),
+        ratio=ratio,
+        rope=None,
+        q_lora_rank=config.integer("q_lora_rank"),
+    )
+
+
+def _attention_by_kind(config: Config) -> dict[str, CompressedAttention]:
+    window, far = window_attention(config)
     older = {_SPARSE: config.get("compress_rate_csa", None), _HEAVY: config.get("compress_rate_hca", None)}
     rates = {_SPARSE: 4, _HEAVY: 128, **config.block("compress_rates"), **{x: n for x, n in older.items() if n}}
     sparse, heavy = (readers.compression_ratio(config.section(rates), kind) for kind in (_SPARSE, _HEAVY))
-    indexer = EntryIndexer(
-        heads=config.integer("index_n_heads", most=limits.HEAD_WIDTH),
-        head_dim=config.integer("index_head_dim", least=2 * len(far.frequencies), most=limits.HEAD_WIDTH),
-        top_k=config.integer("index_topk", most=limits.SELECTED),
-        ratio=sparse,
-        rope=None,
-        q_lora_rank=rank,
-    )
     return {
         _WINDOW: window,
-        _SPARSE: replace(window, rope=far, ratio=sparse, indexer=indexer),
+        _SPARSE: replace(window, rope=far, ratio=sparse, indexer=entry_indexer(config, far, sparse)),
         _HEAVY: replace(window, rope=far, ratio=heavy),
     }
 
 
-def _experts(config: Config, *, hashed: bool) -> Experts:
+def routed_experts(config: Config, *, hashed: bool) -> Experts:
+    """Reads a layer's experts, which a table chooses by token id if they are `hashed`."""
+    for name, value in _FIXED.items():
+        config.only(name, value)
     config.refuse("mlp_bias")
     experts = readers.experts(config, config.spelling("moe_intermediate_size", "intermediate_size"), renormalize=True)
     config.require(not hashed or experts.count <= _MOST_HASHED, f"hashes tokens to more than {_MOST_HASHED} experts")
@@ -150,21 +163,19 @@ def _experts(config: Config, *, hashed: bool) -> Experts:
 
 
 def _describe(config: Config) -> Spec:
-    for name, value in _FIXED.items():
-        config.only(name, value)
     kinds, by_kind, hashed = _kinds(config), _attention_by_kind(config), config.integer("num_hash_layers", 3, least=0)
     routing = readers.kinds_of_layers(config, "mlp_layer_types", ("moe", "hash_moe"), lambda index: index < hashed)
     merge = hyper_connections.sinkhorn_streams(config)
 
     def layer_at(index: int) -> Layer:
-        experts = _experts(config, hashed=routing[index] == "hash_moe")
+        experts = routed_experts(config, hashed=routing[index] == "hash_moe")
         return hyper_connections.in_streams(merge, Layer.of(by_kind[kinds[index]], experts))
 
     return replace(readers.model(config, layer_at), merge=merge)
 
 
 def _mtp_layer(config: Config, _: Spec) -> Layer:
-    layer = Layer.of(_attention_by_kind(config)[_WINDOW], _experts(config, hashed=False))
+    layer = Layer.of(_attention_by_kind(config)[_WINDOW], routed_experts(config, hashed=False))
     return hyper_connections.in_streams(hyper_connections.sinkhorn_streams(config), layer)
 
 
@@ -176,7 +187,8 @@ def _table(spec: Spec, naming: Naming) -> Table:
     return table
 
 
-def _from_gguf(fields: GgufFields) -> Fields:
+def fields_from_gguf(fields: GgufFields) -> Fields:
+    """Reads the keys that V4.1 has too."""
     fields.only("expert_gating_func", _SQRT_SOFTPLUS)
     fields.only("rope.scaling.attn_factor", 1)
     count, rope = fields.integer("block_count", most=limits.LAYERS), rope_from_gguf(fields)
@@ -185,7 +197,7 @@ def _from_gguf(fields: GgufFields) -> Fields:
         count = fields.layer_count()
     ratios = fields.items("attention.compress_ratios", int)[:count]
     fields.require(len(ratios) == count, f"lacks attention.compress_ratios for each of its {count} layers")
-    values: Fields = {
+    return {
         "num_hidden_layers": count,
         "intermediate_size": fields.integer("expert_feed_forward_length"),  # one field to transformers
         "num_hash_layers": fields.integer("hash_layer_count", least=0),
@@ -195,6 +207,11 @@ def _from_gguf(fields: GgufFields) -> Fields:
         "compress_rope_theta": fields.number("attention.compress_rope_freq_base"),
         "swiglu_limit": hyper_connections.limit_from_gguf(fields, count),
     }
+
+
+def _from_gguf(fields: GgufFields) -> Fields:
+    values = fields_from_gguf(fields)
+    ratios = values["compress_ratios"]
     if others := set(ratios) - _KIND_OF_RATIO.keys():
         fields.require(len(set(ratios) - {0, 4}) == 1, "has more than three kinds of attention.compress_ratios")
         values["layer_types"] = [_KIND_OF_RATIO.get(ratio, _HEAVY) for ratio in ratios]

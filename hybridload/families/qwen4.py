@@ -1,7 +1,6 @@
 """Qwen3.8-Flash-Next: Qwen3.5's MoE with gated hyper-connections, sparse attention and hashed n-gram embeddings."""
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from hybridload.architecture import readers
@@ -59,13 +58,6 @@ def _sparse_attention(config: Config) -> Attention:
     return replace(attention, indexer=indexer)
 
 
-def _constants(config: Config, name: str, count: int, most: int, usual: Callable[[], Sequence[int]]) -> tuple[int, ...]:
-    if stated := config.items(name, int):
-        valid = len(stated) == count and all(0 <= each <= most for each in stated)
-        config.require(valid, f"should have {count} numbers from 0 to {most:,} in {name}")
-    return (1,) * count if config.findings.problems else tuple(stated or usual())
-
-
 def _end_id(config: Config, vocabulary: int) -> int:
     ids = config.get("eos_token_id")
     first = config.section({"eos_token_id": ids[0] if isinstance(ids, list) and ids else ids})
@@ -82,11 +74,13 @@ def _ngrams(config: Config, streams: int) -> NgramEmbedding:
     config.require(width % heads == 0, f"has ple_embed_dim = {width}, which {heads} heads cannot share")
     seed, base = config.integer("seed", 1234, least=0, most=2**63), config.integer("ngram_vocab_size_base", most=2**28)
     most = (2**63 - 1) // max(vocabulary - 1, 1)
-    multipliers = _constants(
+    multipliers = readers.hash_constants(
         config, "layer_multipliers", length, most, lambda: hash_multipliers(length, vocabulary, seed)
     )
-    sizes = _constants(config, "ngram_heads_vocab_sizes", heads, limits.DIMENSION, lambda: primes_from(base, heads))
-    offsets = _constants(
+    sizes = readers.hash_constants(
+        config, "ngram_heads_vocab_sizes", heads, limits.DIMENSION, lambda: primes_from(base, heads)
+    )
+    offsets = readers.hash_constants(
         config, "ngram_heads_offsets", heads, limits.DIMENSION, lambda: [sum(sizes[:n]) for n in range(heads)]
     )
     multiple = config.integer(_PADDING, 128, most=limits.DIMENSION)

@@ -15,7 +15,7 @@ _FOREIGN_TELLTALES = {
     ".SCB": "bitsandbytes",
     ".biases": "MLX",
     ".trellis": "EXL3",
-    ".q_weight": "EXL2",
+    ".q_invperm": "EXL2",
     ".W_q": "HQQ",
     "_proj.B": "Marlin",
     ".pre_quant_scale": "ModelOpt's scaling of activations (pre_quant_scale)",

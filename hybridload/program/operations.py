@@ -408,6 +408,9 @@ class Select(Operation):
 
     `selection` gets a count, and then those entries in order. If it `expands`, it gets their positions instead, and
     those of the entry that is not complete yet.
+
+    `candidates` has the numbers of some blocks of `candidate_block` entries, and only their entries can be chosen. If
+    it `picks_candidates`, it writes them instead: the latest block, and the others whose best entries score highest.
     """
 
     state: KvState
@@ -417,6 +420,9 @@ class Select(Operation):
     top_k: int
     selection: Slot
     expands: bool
+    candidates: Slot | None = None
+    candidate_block: int = 0
+    picks_candidates: bool = False
 
 
 @dataclass(frozen=True)
@@ -484,7 +490,7 @@ class Pool(Operation):
     state: RecurrentState
     values: Slot
     gates: Slot
-    biases: Vector | None  # None for a plain mean, which reads no gates
+    biases: Constants | None  # None for a plain mean, which reads no gates
     ratio: int
     output: Slot
 

@@ -272,9 +272,9 @@ class Recorder:
     def pool(
         self, state: RecurrentState, x: Slot, ratio: int, width: int, gates: Slot | None = None, name: str | None = None
     ) -> Slot:
-        """Returns the mean of x over a group of tokens so far. With gates, `name` is that of their biases."""
-        output = self.allocate(1, width)
-        self.emit(ops.Pool(state, x, gates or x, Vector(f"{name}.weight") if name else None, ratio, output))
+        """Returns the mean of x over a group of tokens so far. `name` is that of the gates' biases, if any."""
+        output, biases = self.allocate(1, width), Vector(f"{name}.weight") if name else (0.0,) * ratio * x.width
+        self.emit(ops.Pool(state, x, gates or x, biases if gates else None, ratio, output))
         return output
 
 

@@ -47,7 +47,10 @@ class NgramHash:
     multipliers: tuple[int, ...]  # for a token's id, and for those of the tokens before it
     head_sizes: tuple[int, ...]  # rows of the table; as many heads for each length of n-gram, from 2 on
     head_offsets: tuple[int, ...]
-    end_id: int  # n-grams start again after it
+    pad_id: int  # is hashed in place of the tokens before a text's start
+    end_id: int = -1  # n-grams start again after it
+    # What is hashed for each token id, if not the id. One past its end is a start too. None until a tokenizer gives it.
+    token_map: tuple[int, ...] | None = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -61,7 +61,7 @@ def open_draft(
             return MtpDraft(with_quant(mtp_from(assembly.sources[0], model)), target)
         if assembly.findings.refusals:
             raise assembly.error()
-        draft = Checkpoint(assembly)
+        draft = Checkpoint(assembly) if headers_only else Checkpoint(assembly).read_tokenizer_fields()
         if draft.parts.spec.head:
             raise OptionError(f"{draft.name} embeds or reranks texts, and cannot be a draft.", option="draft")
         if draft.parts.spec.eagle:

@@ -12,7 +12,8 @@ from string import Template
 from typing import Any
 
 _XTML_TAG = r"<\|(?:open|close)\|>\w+(?:<\|sep\|>)?"  # Kimi-K3's, which has tokens in place of angle brackets
-_WORD = re.compile(rf"{_XTML_TAG}|\[/?[A-Z_]+\]|<[^<>\s]*>?|[^\s<\[]+|\[")
+_SPACED_TAG = r"</?｜DSML｜ \w+>?"  # DeepSeek-V4.1's, which has a space before its name
+_WORD = re.compile(rf"{_XTML_TAG}|{_SPACED_TAG}|\[/?[A-Z_]+\]|<[^<>\s]*>?|[^\s<\[]+|\[")
 _SLOT = re.compile(r"(\$[a-z_]+)")
 JSON_TYPES: dict[str, type | tuple[type, ...]] = {
     "string": str,
@@ -202,6 +203,12 @@ DIALECTS = {
     "DeepSeek-V4": replace(_DSML, opening="<｜DSML｜tool_calls>\n", closing="</｜DSML｜tool_calls>"),
     "Hy3": _hy3(":opensource"),
     "Hy3 preview": _hy3(""),
+    "DeepSeek-V4.1": Dialect(
+        '<｜DSML｜ invoke name="$name">\n$arguments</｜DSML｜ invoke>\n',
+        opening="<｜DSML｜ calls>\n",
+        closing="</｜DSML｜ calls>",
+        parameter='<｜DSML｜ parameter name="$key" string="$is_text">$value</｜DSML｜ parameter>\n',
+    ),
     "Kimi-K2": Dialect(
         "<|tool_call_begin|>functions.$name:$number<|tool_call_argument_begin|>$arguments<|tool_call_end|>",
         opening="<|tool_calls_section_begin|>",

@@ -16,7 +16,7 @@ from support.exercising import refusal
 from support.feeding import logits_of
 from support.peer import llama_cpp_logits
 from support.rewriting import GgufContents, changed, edited_gguf, edited_safetensors
-from support.tiny import FAMILIES, ROUNDED, TOKEN_IDS, YARN, assert_close, edit_json
+from support.tiny import ROUNDED, RUN_BY_TRANSFORMERS, TOKEN_IDS, YARN, assert_close, edit_json
 from support.variety import GROUP_KEYS, every_family
 
 import hybridload
@@ -27,7 +27,7 @@ from hybridload.families import all_families
 from hybridload.formats.headers import read_header
 from hybridload.integrations.load_transformers import with_floats
 
-in_transformers = pytest.mark.parametrize("family", [name for name in FAMILIES if name != "minicpm"])
+in_transformers = pytest.mark.parametrize("family", [name for name in RUN_BY_TRANSFORMERS if name != "minicpm"])
 
 
 def keys_that_llama_cpp_reads(source, architecture):
@@ -45,6 +45,8 @@ def keys_that_llama_cpp_reads(source, architecture):
         "mistral4": "deepseek2",
     }
     own = text(f"models/{files.get(architecture, architecture.replace('_', '-'))}.cpp")
+    for parent in re.findall(r"^ +llama_model_(\w+)::load_arch_hparams\(ml\);", own, re.MULTILINE):
+        own += text(f"models/{parent}.cpp") if (source / f"src/models/{parent}.cpp").exists() else ""
     own += " LLM_KV_ATTENTION_SLIDING_WINDOW_PATTERN" * ("load_swa_pattern" in own)
     return {spelt[name] for name in re.findall(r"LLM_KV_\w+", for_all + own) if name in spelt}
 

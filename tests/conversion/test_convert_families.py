@@ -6,13 +6,13 @@ import torch
 from support.converting import convert, saved_tensors
 from support.kimi_k3 import with_queries_folded
 from support.peer import assert_llama_cpp_agrees
-from support.tiny import FAMILIES, TOKEN_IDS, auto_class
+from support.tiny import FAMILIES, RUN_BY_TRANSFORMERS, TOKEN_IDS, auto_class
 
 ADDS_ONE_TO_NORMS = ("gemma3", "qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "step3p5")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_llama_cpp_gives_the_logits_of_transformers(tiny, family, tmp_path):
+def test_llama_cpp_gives_the_reference_logits(tiny, family, tmp_path):
     model = tiny(family)
     assert_llama_cpp_agrees(model, tmp_path)
 
@@ -29,7 +29,7 @@ def test_the_way_back_restores_the_tensors_and_loads_in_transformers(tiny, famil
         else:
             assert restored[name].dtype == tensor.dtype, name
             assert torch.equal(restored[name], tensor), name
-    if family != "minicpm":  # transformers has no class for it
+    if family in RUN_BY_TRANSFORMERS and family != "minicpm":  # whose reference is a Granite
         loaded, report = auto_class(model.reference.config).from_pretrained(
             folder, dtype=torch.float32, output_loading_info=True
         )

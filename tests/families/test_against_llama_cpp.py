@@ -21,7 +21,7 @@ from support.products import (
     product,
 )
 from support.rewriting import dequantized, edited_gguf
-from support.tiny import DISTINCT_FAMILIES, FAMILIES, MOE_FAMILIES, ROUNDED, TinyModel, assert_close
+from support.tiny import DISTINCT_FAMILIES, FAMILIES, MOE_FAMILIES, ROUNDED, RUN_BY_LLAMA_CPP, TinyModel, assert_close
 
 import hybridload
 from hybridload import _native
@@ -107,19 +107,27 @@ def converted(tiny, tiny_encoder, llama_cpp_source, python, tmp_path_factory):
     sources = {family: tiny(family).folder for family in FAMILIES}
     sources["deepseek_v4"] = pack_experts(tiny("deepseek_v4").copy(folder / "packed"))  # the converter takes only FP4
     sources["mistral_large4"] = in_mistrals_format(tiny("mistral_large4"), folder / "consolidated")
+    for family, kind in RUN_BY_LLAMA_CPP.items():
+        sources[family] = kind.as_released(tiny(family).copy(folder / family))
     sources["bert"] = tiny_encoder("bert").folder
     jobs = [(str(source), str(folder / f"{family}.gguf")) for family, source in sources.items()]
     result = python("-c", CONVERT_ALL, llama_cpp_source, json.dumps(jobs))
     assert result.returncode == 0, result.stderr[-2000:]
-    with edited_gguf(folder / "deepseek_v4.gguf", folder / "widened.gguf") as contents:
-        contents.widen()
-    (folder / "widened.gguf").replace(folder / "deepseek_v4.gguf")
+    for family in ("deepseek_v4", *RUN_BY_LLAMA_CPP):
+        with edited_gguf(folder / f"{family}.gguf", folder / "widened.gguf") as contents:
+            contents.widen()
+        (folder / "widened.gguf").replace(folder / f"{family}.gguf")
     return folder
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_gguf_from_llama_cpps_converter_runs_alone(tiny, converted, family):
     assert_close(logits_of(converted / f"{family}.gguf")[:, :TOKENS], tiny(family).logits()[:, :TOKENS])
+
+
+@pytest.mark.parametrize("family", RUN_BY_LLAMA_CPP)
+def test_a_reference_that_llama_cpp_runs_owes_nothing_to_our_converter(tiny, converted, family):
+    assert_close(llama_cpp_logits(converted / f"{family}.gguf"), tiny(family).logits(), 0.003)
 
 
 def test_an_encoder_from_llama_cpps_converter_runs_alone(tiny_encoder, converted):

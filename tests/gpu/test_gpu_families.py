@@ -1,4 +1,4 @@
-"""Every family on a GPU against transformers, placed by a real `vram`: on the emulator, and with `-m cuda` on a GPU."""
+"""Every family on a GPU against its reference, placed by a real `vram`: on the emulator, or with `-m cuda` on a GPU."""
 
 import logging
 
@@ -28,6 +28,8 @@ def with_large_experts(tiny, family):
         return tiny(family, num_hidden_layers=8, moe_intermediate_size=768)
     if family == "kimi_k3":  # the space that its experts work in is narrow too
         return tiny(family, num_hidden_layers=5, moe_intermediate_size=256, routed_expert_hidden_size=128)
+    if family == "deepseek_v41":  # its streams take much scratch space
+        return tiny(family, num_hidden_layers=4, moe_intermediate_size=512)
     width = "moe_intermediate_size" if "moe_intermediate_size" in FAMILIES[family] else "intermediate_size"
     dense = 1 if family in ("step3p5", "lfm2_moe") else FAMILIES[family].get("first_k_dense_replace", 0)
     return tiny(family, num_hidden_layers=4 + dense, **{width: 256})

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from support import ROOT
 from support.kimi_k3 import with_queries_folded
-from support.tiny import FAMILIES, TOKEN_IDS, auto_class, edit_json
+from support.tiny import RUN_BY_TRANSFORMERS, TOKEN_IDS, auto_class, edit_json
 from torch import nn
 
 import hybridload
@@ -40,7 +40,7 @@ def assert_holds(module, expected, **tolerances):
 
 
 @pytest.mark.parametrize("source", ["folder", "gguf"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", RUN_BY_TRANSFORMERS)
 def test_every_family_fills_its_transformers_model_on_the_meta_device(tiny, family, source):
     model = tiny(family)
     filled = hybridload.load_into(skeleton(model), getattr(model, source))

@@ -8,7 +8,7 @@ import torch
 import transformers
 from support import hyper_connected
 from support.gpus import vram_for
-from support.tiny import FAMILIES, ROUNDED, TOKEN_IDS, TinyModel, assert_close, edit_json
+from support.tiny import ROUNDED, RUN_BY_TRANSFORMERS, TOKEN_IDS, TinyModel, assert_close, edit_json
 
 import hybridload
 from hybridload import HybridLoadError
@@ -18,7 +18,7 @@ from hybridload.integrations.torch_modules import PackedWeight
 IDS = torch.tensor([TOKEN_IDS])
 IN_TRANSFORMERS = [
     family
-    for family in FAMILIES
+    for family in RUN_BY_TRANSFORMERS
     if family not in ("minicpm", "kimi_k3", "kimi_k31", "step3p5", "mistral_large4", *hyper_connected.SETTINGS)
 ]
 # Nothing in these files tells the families apart.

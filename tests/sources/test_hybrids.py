@@ -41,11 +41,10 @@ def test_experts_from_the_other_format(tiny, family, main, second):
 @pytest.mark.parametrize("family", DISTINCT_FAMILIES)
 def test_an_overlay_from_the_other_format(tiny, family, main, second):
     first, other = tiny(family), tiny(family, seed=1)
-    tree = "backbone." if family.startswith("nemotron") else "" if family == "mistral_large4" else "model."
     norm = "token_embd_norm.weight" if family.startswith("lfm2") else "output_norm.weight"
-    overlay = dict.fromkeys([f"{tree}layers.0.*", norm], getattr(other, second))
+    overlay = dict.fromkeys(["*layers.0.*", norm], getattr(other, second))
     logits = logits_of(getattr(first, main), overlay=overlay)
-    taken = re.compile(r"model\.(language_model\.)?(layers\.0\.|norm|embedding_norm)")
+    taken = re.compile(r"(model\.)?(language_model\.)?(layers\.0\.|norm|embedding_norm)")
     assert_close(logits, blend(first, other, taken.match))
 
 

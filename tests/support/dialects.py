@@ -30,6 +30,7 @@ TEMPLATES = {
     "deepseek-ai-DeepSeek-V3.1": "<｜end▁of▁sentence｜>",
     "deepseek-ai-DeepSeek-V3.2": "<｜end▁of▁sentence｜>",
     "deepseek-ai-DeepSeek-V4": "<｜end▁of▁sentence｜>",
+    "deepseek-ai-DeepSeek-V4.1": "<｜end▁of▁sentence｜>",
     "moonshotai-Kimi-K2": "<|im_end|>",
     "Kimi-K3": "<|end_of_msg|>",
     "inclusionai-ling-3.0-flash": "<|role_end|>",
@@ -70,9 +71,17 @@ def byte_tokenizer(template, controls=()):
     )
 
 
+def _template(llama_cpp_source, name):
+    """The source package lacks DeepSeek-V4.1's, which writes calls as V4's does, but for the names of its tags."""
+    if name == "deepseek-ai-DeepSeek-V4.1":
+        earlier = _template(llama_cpp_source, "deepseek-ai-DeepSeek-V4")
+        return re.sub(r"dsml_token \+ '(?:tool_)?", "dsml_token + ' ", earlier)
+    return (llama_cpp_source / "models/templates" / f"{name}.jinja").read_text(encoding="utf-8")
+
+
 def real_tokenizer(llama_cpp_source, name, with_controls):
     """gpt-oss's channels and Kimi-K3's brackets are always tokens."""
-    template = (llama_cpp_source / "models/templates" / f"{name}.jinja").read_text(encoding="utf-8")
+    template = _template(llama_cpp_source, name)
     with_controls |= name == "Kimi-K3"
     spelt = template.replace("{}", ":opensource") if "Hy3" in name else template
     controls = _CHANNELS if "gpt-oss" in name else sorted(_MARKER.findall(spelt)) if with_controls else ()

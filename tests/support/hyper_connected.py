@@ -107,6 +107,11 @@ def _fp4_codes(values):
     return codes + 8 * (groups < 0), exponents
 
 
+def rounded_to_fp4(values):
+    codes, exponents = _fp4_codes(values)
+    return (torch.cat([_FP4, -_FP4])[codes] * 2**exponents).flatten(-2)
+
+
 def finish_weights(model, generator):
     """After the usual random values."""
     for name, tensor in model.state_dict().items():
@@ -116,11 +121,10 @@ def finish_weights(model, generator):
         elif name.endswith(("_hc.scale", ".hc_scale")):
             tensor.copy_((tensor + 1.5).bfloat16())
         elif model.config.model_type == "deepseek_v4" and ".experts." in name:  # exact in FP4, as the release's are
-            codes, exponents = _fp4_codes(tensor)
-            tensor.copy_((torch.cat([_FP4, -_FP4])[codes] * 2**exponents).flatten(-2))
+            tensor.copy_(rounded_to_fp4(tensor))
 
 
-def _edit(folder, tensors_from, config_from):
+def edit(folder, tensors_from, config_from):
     weights, config = folder / "model.safetensors", folder / "config.json"
     save_file(tensors_from({name: each.clone() for name, each in load_file(weights).items()}), weights)
     config.write_text(json.dumps(config_from(json.loads(config.read_text()))))
@@ -141,13 +145,13 @@ def respell(family, folder, settings):
     """From what transformers saves to what the release has, which alone llama.cpp's converter reads."""
     if family == "deepseek_v4":
         newer = ("rope_parameters", "partial_rotary_factor", "layer_types", "mlp_layer_types", "compress_rates")
-        _edit(
+        edit(
             folder,
             lambda tensors: {_released_name(name): each for name, each in tensors.items()},
             lambda config: {name: config[name] for name in config if name not in newer} | settings,
         )
     elif family == "glm5_next":
-        _edit(folder, dict, lambda config: config | {"architectures": ["Glm5NextForConditionalGeneration"]})
+        edit(folder, dict, lambda config: config | {"architectures": ["Glm5NextForConditionalGeneration"]})
 
 
 def pack_experts(folder):
@@ -161,5 +165,5 @@ def pack_experts(folder):
             tensors[name.replace(".weight", ".scale")] = (2 ** exponents[..., 0]).to(torch.float8_e8m0fnu)
         return tensors
 
-    _edit(folder, packed, lambda config: config | {"expert_dtype": "fp4"})
+    edit(folder, packed, lambda config: config | {"expert_dtype": "fp4"})
     return folder

@@ -1,4 +1,4 @@
-"""Tiny random models of every family, made by transformers, which also gives the expected logits."""
+"""Tiny random models of every family, with the expected logits: from transformers, or else from llama.cpp."""
 
 import copy
 import json
@@ -16,7 +16,7 @@ import transformers
 from safetensors.torch import load, save_file
 
 import hybridload
-from support import hyper_connected, kimi_k3, text_only
+from support import deepseek_v41, hyper_connected, kimi_k3, text_only
 from support.routing import ReferenceLogits
 
 transformers.logging.set_verbosity_error()
@@ -202,6 +202,7 @@ DISTINCT_FAMILIES = {
     },
     "kimi_k3": kimi_k3.SETTINGS,
     "lfm2_moe": {**_LFM2, **_QWEN_EXPERTS, "num_dense_layers": 1},
+    "deepseek_v41": deepseek_v41.SETTINGS,
 }
 # A family that brings no new block goes here, where it meets only the tests of names, fields, keys and layouts.
 FAMILIES = DISTINCT_FAMILIES | {
@@ -249,6 +250,9 @@ FAMILIES = DISTINCT_FAMILIES | {
     "nemotron_h": {**_MAMBA, "num_hidden_layers": 3},
     **hyper_connected.SETTINGS,  # test_hyper_connections.py has the other tests of their blocks
 }
+# The families that transformers lacks, each with the `LlamaCppModel` that takes the place of its class there.
+RUN_BY_LLAMA_CPP = {"deepseek_v41": deepseek_v41.DeepseekV41}
+RUN_BY_TRANSFORMERS = [family for family in FAMILIES if family not in RUN_BY_LLAMA_CPP]
 MOE_FAMILIES = [family for family, fields in FAMILIES.items() if {"num_experts_per_tok", "top_k_experts"} & {*fields}]
 DISTINCT_MOE_FAMILIES = [family for family in MOE_FAMILIES if family in DISTINCT_FAMILIES]
 # transformers has no MiniCPM. Its Granite has the same three scales. test_releases.py has Qwen3-VL's own classes.
@@ -397,7 +401,7 @@ def randomize(model, seed=0, embedding_gain=1):
 @dataclass
 class TinyModel:
     folder: Path  # BF16 safetensors, config and tokenizer. Tests share it, so change only a `copy`.
-    reference: transformers.PreTrainedModel  # in float32
+    reference: torch.nn.Module  # transformers' model or a `LlamaCppModel`, in float32
 
     def logits(self, token_ids=TOKEN_IDS):
         return ReferenceLogits.of(self.reference, token_ids)
@@ -501,6 +505,12 @@ def build(family, root, seed=0, **changes):
     settings = COMMON | FAMILIES[family] | changes
     settings = kinds_of_layers(family, settings["num_hidden_layers"]) | settings
     embedding_gain = settings.pop("embedding_gain", 1)
+    if family in RUN_BY_LLAMA_CPP:
+        model = TinyModel(root / "hf", RUN_BY_LLAMA_CPP[family](settings))
+        randomize(model.reference, seed)
+        model.reference.finish_weights(embedding_gain)
+        model.save(model.folder)
+        return model
     if family == "minicpm":
         settings["attention_multiplier"] = (settings["hidden_size"] // settings["num_attention_heads"]) ** -0.5
         settings["residual_multiplier"] = _MINICPM_DEPTH / math.sqrt(settings["num_hidden_layers"])

@@ -49,7 +49,8 @@ struct Ngrams {
   std::vector<Matrix> shards;            // of one table, each with as many rows
   std::vector<uint64_t> multipliers;     // for a token and each of those before it
   std::vector<uint64_t> sizes, offsets;  // of each head's rows
-  int end_id;
+  std::vector<int32_t> token_map;  // what is hashed for each token id; empty for the id itself
+  int pad_id, end_id;              // see `NgramHash` in hybridload/program/settings.py
   State state;
   Slot output;
 };

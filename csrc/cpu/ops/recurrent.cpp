@@ -4,6 +4,7 @@
 
 #include "cpu/matmul.h"
 #include "cpu/ops/cpu_operations.h"
+#include "system.h"
 
 namespace hybridload::cpu {
 namespace {
@@ -77,19 +78,34 @@ void scan_head(const Pass& pass, const op::Scan& op, int head, float* state) {
   }
 }
 
-// `earlier` has the ids before this token, the latest first, each plus 1. A text's start has zeros.
-void embed_ngrams_of(const Ngrams& op, int token_id, const float* earlier, const Pass& pass,
-                     int token) {
+// Writes a token's row of the table for each head, and moves `earlier` on. That has the ids before
+// the token, the latest first, each plus 1. A text's start has zeros.
+void hash_ngrams(const Ngrams& op, int token_id, float* earlier, int64_t* rows) {
   const int orders = static_cast<int>(op.multipliers.size()) - 1, heads = op.output.heads / orders;
-  uint64_t hash = uint64_t(token_id) * op.multipliers[0];
-  for (int order = 0; order < orders; ++order) {
-    const int id = earlier[order] ? int(earlier[order]) - 1 : op.end_id;
-    hash ^= uint64_t(id) * op.multipliers[order + 1];
-    for (int head = order * heads; head < (order + 1) * heads; ++head) {
-      const int64_t row = op.offsets[head] + hash % op.sizes[head], rows = op.shards[0].rows;
-      dequantize_rows(op.shards[row / rows], row % rows, 1, pass.at(token, op.output, head));
-    }
+  int id = token_id;
+  if (token_id < std::ssize(op.token_map)) {
+    id = op.token_map[token_id];
+  } else if (!op.token_map.empty()) {  // the embedding's padding
+    id = op.pad_id;
+    std::fill_n(earlier, orders, 0.0f);
   }
+  uint64_t hash = uint64_t(id) * op.multipliers[0];
+  for (int order = 0; order < orders; ++order) {
+    const int before = earlier[order] ? int(earlier[order]) - 1 : op.pad_id;
+    hash ^= uint64_t(before) * op.multipliers[order + 1];
+    for (int head = order * heads; head < (order + 1) * heads; ++head)
+      rows[head] = op.offsets[head] + hash % op.sizes[head];
+  }
+  std::shift_right(earlier, earlier + orders, 1);
+  earlier[0] = static_cast<float>(id + 1);
+  if (token_id == op.end_id) std::fill_n(earlier, orders, 0.0f);
+}
+
+void ask_for_row(const Matrix& table, int row) {
+  const int stored = table.first + row * table.step;
+  system::will_need(table.data + stored * table.row_bytes, table.row_bytes);
+  if (table.scales.data && table.scales.block_rows == 1)
+    system::will_need(table.scales.address(stored, 0), 1);
 }
 
 }  // namespace
@@ -129,17 +145,26 @@ Operation kernel_for(const op::Pool& op) {
   };
 }
 
+// Such a table is far larger than RAM. All rows of a pass are asked for before any is read, so that
+// the disk gets them together, and the system reads none of their neighbours.
 Operation embed_ngrams(Ngrams op) {
-  return [op = std::move(op)](Pass& pass) {
-    const int orders = static_cast<int>(op.multipliers.size()) - 1;
-    each_token_run(pass, op.state, orders, 1, [&](const TokenRun& own, int) {
-      for (int token = 0; token < own.pass.tokens; ++token) {
-        const int id = own.pass.token_ids[token];
-        embed_ngrams_of(op, id, own.state, own.pass, token);
-        std::shift_right(own.state, own.state + orders, 1);
-        own.state[0] = static_cast<float>(id + 1);
-        if (id == op.end_id) std::fill_n(own.state, orders, 0.0f);
-      }
+  return [op = std::move(op), rows = std::vector<int64_t>()](Pass& pass) mutable {
+    const int heads = op.output.heads;
+    rows.resize(int64_t{pass.tokens} * heads);
+    each_token_run(pass, op.state, op.multipliers.size() - 1, 1, [&](const TokenRun& own, int) {
+      int64_t* const own_rows = &rows[(own.pass.token_ids - pass.token_ids) * heads];
+      for (int token = 0; token < own.pass.tokens; ++token)
+        hash_ngrams(op, own.pass.token_ids[token], own.state, own_rows + token * heads);
+    });
+    const auto each_row = [&, in_shard = op.shards[0].rows](auto body) {
+      pass.machine.pool.run(static_cast<int>(rows.size()), [&](int from, int to, int) {
+        for (int at = from; at < to; ++at)
+          body(op.shards[rows[at] / in_shard], rows[at] % in_shard, at);
+      });
+    };
+    each_row([](const Matrix& shard, int row, int) { ask_for_row(shard, row); });
+    each_row([&](const Matrix& shard, int row, int at) {
+      dequantize_rows(shard, row, 1, pass.at(at / heads, op.output, at % heads));
     });
   };
 }

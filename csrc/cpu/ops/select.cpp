@@ -88,8 +88,18 @@ struct EntryChoice {
   void choose(const Token& token, int, float* totals) const {
     const Selection selection = indexer.entries();
     float* selected = pass.at(token.row, selection.slot);
-    choose_best(totals, token.entries, selection.top_k, totals + token.row_floats(),
+    const Candidates candidates = indexer.blocks();
+    const int entries = token.entries;
+    const int blocks = candidates.leave_out_any(entries) ? candidates.blocks_in(entries) : 0;
+    float *picked = pass.at(token.row, candidates.slot), *spare = totals + token.row_floats();
+    for (int index = 0; !candidates.picks && index < blocks; ++index)
+      candidates.drop_unless_picked(picked, totals, entries, index);
+    choose_best(totals, entries, selection.top_k, spare,
                 [&](int rank, int entry) { selection.put(selected, rank, entry); });
+    if (!candidates.picks || !blocks) return;
+    for (int index = 0; index < blocks; ++index) candidates.keep_best(totals, entries, index);
+    choose_best(totals, entries, candidates.slot.width, spare,
+                [&](int rank, int entry) { picked[rank] = entry / candidates.block; });
   }
 };
 

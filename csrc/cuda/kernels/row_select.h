@@ -97,8 +97,23 @@ HL_INLINE void run(const Row& row, const row::Select& op) {
   if (entries <= selection.top_k) {
     return row.each(1, entries, [&](int, int entry) { selection.put(selected, entry, entry); });
   }
-  choose_best(row, op.scores + int64_t{row.index} * op.most_entries, entries, selection.top_k,
+  const Candidates& candidates = op.candidates;
+  const int blocks = candidates.leave_out_any(entries) ? candidates.blocks_in(entries) : 0;
+  float* const scores = op.scores + int64_t{row.index} * op.most_entries;
+  float* const picked = row.at(candidates.slot);
+  if (blocks && !candidates.picks) {
+    row.each(1, blocks,
+             [&](int, int at) { candidates.drop_unless_picked(picked, scores, entries, at); });
+    sync_block();
+  }
+  choose_best(row, scores, entries, selection.top_k,
               [&](int rank, int entry) { selection.put(selected, rank, entry); });
+  if (!blocks || !candidates.picks) return;
+  sync_block();
+  row.each(1, blocks, [&](int, int at) { candidates.keep_best(scores, entries, at); });
+  sync_block();
+  choose_best(row, scores, entries, candidates.slot.width,
+              [&](int rank, int entry) { picked[rank] = entry / candidates.block; });
 }
 
 }  // namespace hybridload::HL_TARGET
