@@ -42,7 +42,7 @@ def test_it_drafts_from_the_logits_that_llama_cpp_gets_from_our_gguf(tiny, famil
     ).tolist()
 
 
-@pytest.mark.parametrize("family", ["glm4_moe", "qwen4_exp"])
+@pytest.mark.parametrize("family", ["glm4_moe", "qwen4_exp", "step3p5"])
 def test_it_drafts_alike_on_a_gpu(tiny, gpu, family, tmp_path, monkeypatch):
     folder = with_mtp(tiny, family, tmp_path)
     on_cpu, on_gpu = (logits_in(drafted_rounds(folder, monkeypatch, device=each)) for each in ("cpu", "cuda"))
@@ -86,6 +86,18 @@ def test_a_side_file_is_found_or_named(apart, tmp_path, monkeypatch):
     np.testing.assert_array_equal(logits_in(drafted_rounds(path, monkeypatch, draft=named)), expected)
     named.rename(tmp_path / "mtp-tiny-BF16.gguf")
     np.testing.assert_array_equal(logits_in(drafted_rounds(tmp_path, monkeypatch)), expected)
+
+
+@pytest.mark.slow
+def test_steps_side_file_has_three_layers_of_which_the_first_drafts(tiny, tmp_path, monkeypatch):
+    folder = with_mtp(tiny, "step3p5", tmp_path / "hf")
+    side = GgufContents(hybridload.convert(folder, tmp_path / "whole.gguf", threads=1)[0])
+    first = {name: each for name, each in side.tensors.items() if name.startswith("blk.3.")}
+    side.tensors = {name: each for name, each in side.tensors.items() if not name.startswith("blk.")}
+    side.tensors |= {name.replace(".3.", f".{layer}."): each for name, each in first.items() for layer in (3, 4, 5)}
+    side.keys |= {"step35.block_count": 6, "step35.nextn_predict_layers": 3}
+    rounds = drafted_rounds(tiny("step3p5").gguf, monkeypatch, LONG_PROMPT, draft=side.write(tmp_path / "mtp.gguf"))
+    assert errors(logits_in(rounds), logits_in(drafted_rounds(folder, monkeypatch, LONG_PROMPT))).max() < UNROUNDED
 
 
 def test_only_the_side_file_that_goes_with_the_model_is_downloaded(apart, tmp_path, monkeypatch):

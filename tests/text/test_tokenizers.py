@@ -87,7 +87,9 @@ def test_a_lone_tekken_file_gives_the_ids_of_tiktoken_after_the_special_tokens(t
     assert ours.decode([1, 29]) == "<s><SPECIAL_29>"
 
 
-@pytest.mark.parametrize("pre", ["default", "glm5", "minicpm5", "solar-open", "gigachat", "minimax-m2", "tekken"])
+@pytest.mark.parametrize(
+    "pre", ["default", "glm5", "minicpm5", "solar-open", "gigachat", "minimax-m2", "hunyuan-dense", "tekken"]
+)
 def test_further_split_rules_give_the_ids_of_llama_cpp(llama_cpp_source, tmp_path, pre):
     original, texts, _ = llama_cpp_cases(llama_cpp_source, "gpt-2", tmp_path)  # its numbers and signs merge freely
     path = vocabulary_with(original, tmp_path / "vocabulary.gguf", {"tokenizer.ggml.pre": pre})
