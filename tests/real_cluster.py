@@ -2,9 +2,9 @@
 
 import json
 import os
+import re
 import shutil
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from support import ROOT
 from support.drafting import GREEDY, fix_draft_length
 from support.mtp import with_mtp
 from support.rewriting import edited_safetensors
-from support.serving import serve_command, user
+from support.serving import PATIENCE, serve_command, user
 
 import hybridload
 from hybridload.errors import MachineLostError, SourceNotFoundError, UnavailableError, ValidationError
@@ -115,36 +115,60 @@ def test_another_version_is_refused(tiny, attic, tmp_path):
         attic.run(f"umount {module}")
 
 
-def end_its_actors(_):
+def kill_actors(machine):
     import ray
 
     for actor in ray._private.state.actors(actor_state_name="ALIVE").values():
-        _.run(f"kill -9 {actor['Pid']}")
+        machine.run(f"kill -9 {actor['Pid']}")
 
 
+def plug_in(machine):
+    """Returns once Ray's connections have caught up, whose retries have by now become rare."""
+    import ray
+
+    machine.set_cable(plugged=True)
+    ray.get(ray.remote(resources={f"node:{OTHER}": 0.01})(lambda: None).remote(), timeout=PATIENCE)
+
+
+SILENT = "It has not answered for 5 seconds"
 LOSSES = {
-    "its process is killed": (end_its_actors, None),
-    "its cable is pulled": (lambda x: x.set_cable(plugged=False), lambda x: x.set_cable(plugged=True)),
-    "it is switched off": (lambda x: x.switch_off(), lambda x: x.switch_on()),
+    "process": (kill_actors, "Ray reports its process as gone", None),
+    "cable": (lambda machine: machine.set_cable(plugged=False), SILENT, plug_in),
+    "power": (lambda machine: machine.switch_off(), SILENT, lambda machine: machine.switch_on()),
 }
 
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_lost_machine_is_named_and_the_model_works_when_it_is_back(tiny, attic, on_both, loss):
-    lose, bring_back = LOSSES[loss]
+    lose, reason, bring_back = LOSSES[loss]
     with hybridload.load(on_both(tiny("qwen3_5", **DEEP).folder), cluster="auto", **OPTIONS) as model:
         expected = model.generate(tokens(20), **GREEDY).token_ids
-        pieces = model.stream(tokens(20), max_new_tokens=2000, ignore_eos=True)
-        next(iter(pieces))
+        streams = [iter(model.stream(tokens(20, seed), max_new_tokens=2000, ignore_eos=True)) for seed in range(2)]
+        for stream in streams:
+            next(stream)
         lose(attic)
-        started = time.monotonic()
-        with pytest.raises(MachineLostError, match=rf"The machine attic \({OTHER}\) is lost"):
-            list(pieces)
-        print("noticed", time.monotonic() - started)
+        for stream in streams:
+            with pytest.raises(MachineLostError, match=re.escape(f"The machine {ATTIC} is lost. {reason}")):
+                list(stream)
         if bring_back:
             with pytest.raises(MachineLostError, match="attic"):
                 model.generate(tokens(20), **GREEDY)
             bring_back(attic)
-        print("back", time.monotonic() - started)
         assert model.generate(tokens(20), **GREEDY).token_ids == expected
-        print("works", time.monotonic() - started)
+
+
+def test_a_program_may_end_in_the_middle_of_replies(tiny, on_both, python):
+    program = """if True:
+        import sys, hybridload
+        model = hybridload.load(sys.argv[1], cluster="auto", threads=1, device="cpu")
+        streams = [iter(model.stream([first], max_new_tokens=2000, ignore_eos=True)) for first in (5, 6)]
+        [next(each) for each in streams]
+    """
+    result = python("-c", program, on_both(tiny(**DEEP).folder))
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_an_address_without_a_cluster_is_refused(tiny, attic, cli):
+    result = cli("inspect", tiny().folder, f"--cluster={HEAD}:6400")
+    assert result.returncode == 1
+    assert "leads to no Ray cluster" in result.stdout

@@ -3,12 +3,15 @@
 import contextlib
 import logging
 import os
+import pickle
+import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from urllib.parse import urlsplit
 
 from hybridload.cluster.machine import LOADING_PATIENCE, PATIENCE, Machine
-from hybridload.errors import UnavailableError, require_extra
+from hybridload.errors import LibraryError, UnavailableError, blaming_library, require_extra
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +50,14 @@ def _actor_class() -> Any:
             handler.setLevel(logging.WARNING)
             logging.getLogger("hybridload").addHandler(handler)
 
-        def call(self, method: str, *arguments: Any) -> tuple[Any, list[str]]:
-            """Returns what a method of the worker gives, and the warnings since the last call."""
+        def call(self, request: bytes) -> bytes:
+            """Returns what a method of the worker gives, and the warnings since the last call.
+
+            Both ways are pickled here, as Ray takes a fifth less time for a call with plain bytes.
+            """
+            method, arguments = pickle.loads(request)
             result = getattr(self.worker, method)(*arguments)
-            return result, [self.warnings.get().getMessage() for _ in range(self.warnings.qsize())]
+            return pickle.dumps((result, [self.warnings.get().getMessage() for _ in range(self.warnings.qsize())]))
 
         def ping(self) -> None:
             pass
@@ -85,8 +92,8 @@ class RayMachine(Machine):
 
         # It claims no CPU or GPU of Ray's, as plans go by what is free. The second thread answers pings.
         place = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-        self._node = node
-        self._actor = ray.remote(num_cpus=0, max_concurrency=2, scheduling_strategy=place)(_actor_class()).remote()
+        as_actor = ray.remote(num_cpus=0, max_concurrency=2, scheduling_strategy=place, enable_task_events=False)
+        self._node, self._actor = node, as_actor(_actor_class()).remote()
 
     def create_worker(self) -> None:
         """Waits for the actor, and makes sure that it runs the same code as we do."""
@@ -98,7 +105,7 @@ class RayMachine(Machine):
 
     def send(self, method: str, *arguments: Any) -> object:
         self._check_connection()
-        return self._actor.call.remote(method, *arguments)
+        return self._actor.call.remote(pickle.dumps((method, arguments)))
 
     def _check_connection(self) -> None:
         """Without a connection, any call would have Ray start a cluster of its own."""
@@ -108,7 +115,7 @@ class RayMachine(Machine):
             raise UnavailableError("This process has left the Ray cluster. Load the model again.", machine=self.name)
 
     def wait_for(self, call: object, patience: float) -> Any:
-        result, warnings = self._get(call, patience)
+        result, warnings = pickle.loads(self._get(call, patience))
         for warning in warnings:
             log.warning("On %s: %s", self.name, warning)
         return result
@@ -143,7 +150,7 @@ class RayMachine(Machine):
         node = next((each for each in nodes if each["NodeID"] not in taken), None)
         if not node and self._node["NodeID"] not in (each["NodeID"] for each in nodes):
             raise self.lost("Ray has no node at its address.")
-        if not node and not ray.wait([self._actor.ping.remote()], timeout=PATIENCE / 2)[0]:
+        if not node and not ray.wait([self._actor.ping.remote()], timeout=PATIENCE)[0]:
             raise self.lost("It does not answer.")
         self.close()
         self._start_on(node or self._node)
@@ -157,6 +164,19 @@ class RayMachine(Machine):
                 ray.kill(self._actor)
 
 
+def _listening_head(address: str) -> str:
+    """Returns the HOST:PORT that an address means. Where nothing listens, Ray would go on trying for many minutes."""
+    with blaming_library("ray"):
+        from ray._private.services import canonicalize_bootstrap_address
+
+        head = str(canonicalize_bootstrap_address(address))
+    parts = urlsplit(f"//{head}")
+    if not (parts.hostname and parts.port):
+        raise ValueError("RAY_ADDRESS is not HOST:PORT")
+    socket.create_connection((parts.hostname, parts.port), PATIENCE).close()
+    return head
+
+
 def _join(address: str) -> None:
     """A program that uses Ray itself keeps its connection."""
     import ray
@@ -164,13 +184,15 @@ def _join(address: str) -> None:
     if ray.is_initialized():
         return
     try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(_listening_head(address), logging_level=logging.ERROR, log_to_driver=False)
     except ray.exceptions.AuthenticationError as error:
         remedy = "Set RAY_AUTH_MODE=token, and use the head's ~/.ray/auth_token."
         raise UnavailableError(f"The Ray cluster does not accept this process. {remedy} {_MANUAL}") from error
+    except LibraryError:
+        raise
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         remedy = f"This machine must be one of its nodes, so run `ray start` here first. {_MANUAL}"
-        raise UnavailableError(f"cluster={address!r} leads to no Ray cluster ({error}) {remedy}") from error
+        raise UnavailableError(f"cluster={address!r} leads to no Ray cluster ({error}). {remedy}") from error
     if os.environ.get("RAY_AUTH_MODE", "").lower() not in ("token", "k8s"):
         log.warning("RAY_AUTH_MODE=token is not set, so whoever reaches Ray's ports can run code here. %s", _MANUAL)
 

@@ -184,12 +184,17 @@ def _for_each_worker(act: Callable[[Worker], None]) -> None:
         act(worker)
 
 
-@atexit.register
 def _close_all() -> None:
-    """Closes every worker at exit, as no kernel may run while the interpreter is taken apart."""
     _for_each_worker(lambda worker: worker.close(SystemExit()))
 
 
+def close_first_at_exit() -> None:
+    """Has every worker closed before the exit handlers so far, as no pass may run while what it uses is taken apart."""
+    atexit.unregister(_close_all)
+    atexit.register(_close_all)
+
+
+close_first_at_exit()
 system.at_fork(
     before=lambda: _for_each_worker(Worker.hold_for_fork),
     after_in_parent=lambda: _for_each_worker(Worker.go_on_in_parent),

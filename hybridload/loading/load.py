@@ -20,6 +20,7 @@ from hybridload.generation.engine import Engine
 from hybridload.generation.image_features import ImageFeatures
 from hybridload.generation.modelfile import with_modelfile
 from hybridload.generation.scheduler import Scheduler
+from hybridload.generation.worker import close_first_at_exit
 from hybridload.loading.devices import choose_gpus, start_or_fall_back
 from hybridload.loading.lazy_tower import LazyTower, with_tower
 from hybridload.loading.other_machines import OtherMachines
@@ -66,6 +67,7 @@ def _load_on_cluster(path: PathLike, options: LoadOptions, template: str | None)
 
     with contextlib.ExitStack() as on_failure:
         others = on_failure.enter_context(contextlib.closing(OtherMachines(options)))
+        close_first_at_exit()  # before Ray's own handler
         checkpoint = open_whole(path, as_it_runs(options))
         _check_use(checkpoint, options)
         forecast = Forecaster(options, USUAL_BANDWIDTHS, machines=others.hardware()).forecast(checkpoint.assembly)

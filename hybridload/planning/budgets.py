@@ -157,8 +157,8 @@ class RamBudget:
         self._request, self._context, asked = request, context, request.options.ram
         # Python with our libraries, the tokenizer, and perhaps torch; from measurements on Linux, without CUDA.
         for_token = 1800 if request.spec.stem else 900  # an encoder's may be a Unigram tokenizer, with a large trie
-        self._runtime = RUNTIME_BYTES + request.with_torch * 256 * 2**20 + for_token * request.spec.vocabulary
-        self._runtime += _RAY_BYTES if request.share else 0
+        tokenizer = for_token * request.spec.vocabulary if request.layers.stop == len(request.spec.layers) else 0
+        self._runtime = RUNTIME_BYTES + request.with_torch * 256 * 2**20 + tokenizer + bool(request.share) * _RAY_BYTES
         self.is_asked = asked is not None
         if asked is None:  # what this load has taken so far is no longer free
             free = system.available_memory() if request.free_ram is None else request.free_ram

@@ -42,8 +42,8 @@ class Hardware:
         return ram + sum(gpu.budget(options.vram_of(gpu.name)) for gpu in self.gpus)
 
 
-def _in_proportion(parts: Parts, budgets: Sequence[int], outside_layers: int) -> Counts:
-    """The last machine also has the bytes `outside_layers`. Each gets at least one layer."""
+def _in_proportion(parts: Parts, budgets: Sequence[int], fewest: Counts, outside_layers: int) -> Counts:
+    """The last machine also has the bytes `outside_layers`."""
     weights, experts = weight_sizes(parts), parts.experts
     for_experts = weights.experts // max(len(experts), 1)
     sizes = [dense + for_experts * (layer in experts) for layer, dense in enumerate(weights.dense_by_layer)]
@@ -51,13 +51,13 @@ def _in_proportion(parts: Parts, budgets: Sequence[int], outside_layers: int) ->
     total, cuts = sum(sizes) + weights.embedding + weights.head + outside_layers, [0]
     for index, budget in enumerate(accumulate(budgets[:-1])):
         cut = bisect.bisect(middles, total * budget // max(sum(budgets), 1))
-        cuts.append(min(max(cut, cuts[-1] + 1), len(sizes) - (len(budgets) - 1 - index)))
+        cuts.append(min(max(cut, cuts[-1] + fewest[index]), len(sizes) - sum(fewest[index + 1 :])))
     return tuple(stop - start for start, stop in pairwise([*cuts, len(sizes)]))
 
 
-def _moves(counts: Counts, step: int) -> Iterator[Counts]:
+def _moves(counts: Counts, fewest: Counts, step: int) -> Iterator[Counts]:
     for giver, taker in permutations(range(len(counts)), 2):
-        if counts[giver] > step:
+        if counts[giver] - step >= fewest[giver]:
             yield tuple(count + step * ((index == taker) - (index == giver)) for index, count in enumerate(counts))
 
 
@@ -71,7 +71,8 @@ def plan_on_machines(
     towers: Sequence[TowerMemory] = (),
 ) -> ClusterPlan:
     """Plans a model on all of these machines, in their order. The last also has the draft and the vision tower."""
-    if len(machines) > (depth := len(parts.spec.layers)):
+    fewest = *(1 for _ in machines[1:]), max(1, draft.model_layers if draft else 0)
+    if sum(fewest) > (depth := len(parts.spec.layers)):
         remedy = "Leave some out, by starting Ray there with --num-cpus 0."
         raise OptionError(f"This model has {depth} layers, and each machine needs one. {remedy}", option="cluster")
     aim = options.context or min(longest_context(parts.spec, None), AGENT_CONTEXT)
@@ -118,9 +119,11 @@ def plan_on_machines(
         return 0, max(0, aim - plan.context), bool(towers and not plan.tower), -float(f"{speed_of(plan):.3g}")
 
     beside = (draft.weights.dense + draft.weights.experts if draft else 0) + sum(each.ram.dense for each in towers[:1])
-    counts = _in_proportion(parts, [machine.budget(options) for machine in machines], beside)
+    counts = _in_proportion(parts, [machine.budget(options) for machine in machines], fewest, beside)
     if any(machine.gpus for machine in machines) or any(shortfall(counts)[:3]) or joined(counts).disk.experts:
         for step in _STEPS:
-            while better := next((each for each in _moves(counts, step) if shortfall(each) < shortfall(counts)), None):
+            while better := next(
+                (each for each in _moves(counts, fewest, step) if shortfall(each) < shortfall(counts)), None
+            ):
                 counts = better
     return joined(counts)

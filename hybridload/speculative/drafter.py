@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from weakref import WeakKeyDictionary
 
@@ -14,6 +15,16 @@ from hybridload.speculative.ngram_index import History
 from hybridload.speculative.policy import LONGEST_DRAFT, DraftLengthPolicy, LookupPolicy, PlainSteps
 
 
+@dataclass
+class _BegunPass:
+    """What the policies need to know of a decoding pass when it ends. On a cluster, others may begin meanwhile."""
+
+    requests: int
+    started: float
+    is_repeating: bool  # a recurrent state is running accepted tokens again, after a rejected one
+    has_proposed: bool = False  # its draft tokens, or the rejected ones, came from the draft with weights
+
+
 class Drafter:
     """The scheduler's hooks for speculative decoding. Each pass takes the source that promises more speed."""
 
@@ -21,10 +32,8 @@ class Drafter:
         self._draft, self._draft_policy = draft, DraftLengthPolicy()
         self._looks_up, self._lookup_policy = looks_up, lookup_policy
         self._history, self._lookups = History(), WeakKeyDictionary[RunningRequest, Lookup]()
-        self._plain_steps, self._batch_size = PlainSteps(), 0
-        self._pass_started = 0.0
-        self._is_repeating = False  # a recurrent state is running accepted tokens again, after a rejected one
-        self._has_proposed = False  # the latest draft tokens came from the draft with weights
+        self._plain_steps = PlainSteps()
+        self._begun = WeakKeyDictionary[RunningRequest, _BegunPass]()  # each request's latest
 
     def begin_reply(self) -> None:
         """Notes that a new request has been admitted."""
@@ -33,18 +42,19 @@ class Drafter:
 
     def before_pass(self, batch: Sequence[RunningRequest], cache: PrefixCache, most_draft_tokens: int) -> None:
         """Gives decoding requests their draft tokens, of which there may be that many in all."""
-        if len(batch) != self._batch_size:
-            self._batch_size = len(batch)
+        earlier = [self._begun[each] for each in batch if each in self._begun]
+        if any(each.requests != len(batch) for each in earlier):
             self._plain_steps.forget()
-        self._is_repeating = any(each.backlog > 1 for each in batch)
-        self._pass_started = time.perf_counter()
-        if self._is_repeating or self._plain_steps.is_due:
+        is_repeating = any(each.backlog > 1 for each in batch)
+        begun = _BegunPass(len(batch), time.perf_counter(), is_repeating, any(each.has_proposed for each in earlier))
+        self._begun.update(dict.fromkeys(batch, begun))
+        if is_repeating or self._plain_steps.is_due:
             return
         guesses = [self._guess(each) for each in batch]
         lengths, speed = self._lookup_policy.lengths([each.chances for each in guesses], most_draft_tokens)
         length = min(self._draft_policy.length(), most_draft_tokens // len(batch)) if self._draft else 0
-        self._has_proposed = length > 0 and not (any(lengths) and speed > self._draft_policy.speed(length))
-        if self._draft and self._has_proposed:
+        begun.has_proposed = length > 0 and not (any(lengths) and speed > self._draft_policy.speed(length))
+        if self._draft and begun.has_proposed:
             self._propose(self._draft, batch, cache, length)
             return
         for each, guess, count in zip(batch, guesses, lengths):
@@ -63,7 +73,7 @@ class Drafter:
     def _propose(self, draft: Draft, batch: Sequence[RunningRequest], cache: PrefixCache, length: int) -> None:
         for each in batch:
             self._timed_catch_up(draft, each.entry.sequence, each.request.tokens)
-        self._pass_started = time.perf_counter()
+        self._begun[batch[0]].started = time.perf_counter()
         proposing = {}
         for each in batch:
             tokens, count = each.request.tokens, min(length, each.request.most_draft_tokens)
@@ -74,7 +84,7 @@ class Drafter:
 
     def after_pass(self, batch: Sequence[RunningRequest]) -> None:
         """Tells the policies what a decoding pass cost and gained."""
-        self._record(batch, time.perf_counter() - self._pass_started)
+        self._record(batch, self._begun[batch[0]])
         self._remember_finished(batch)
 
     def after_prompt_pass(self, batch: Sequence[RunningRequest]) -> None:
@@ -90,17 +100,17 @@ class Drafter:
                 # What came from the prefix cache was kept by the request that computed it.
                 self._history.add(request.cache_salt, request.tokens[request.counts["cached_tokens"] :])
 
-    def _record(self, batch: Sequence[RunningRequest], seconds: float) -> None:
-        drafted = sum(len(each.draft_tokens) for each in batch)
-        if not (drafted or self._is_repeating):
+    def _record(self, batch: Sequence[RunningRequest], begun: _BegunPass) -> None:
+        drafted, seconds = sum(len(each.draft_tokens) for each in batch), time.perf_counter() - begun.started
+        if not (drafted or begun.is_repeating):
             self._plain_steps.record(seconds)
             self._draft_policy.record_plain(seconds)
             return
         cost = self._plain_steps.cost_of(seconds)
-        if self._is_repeating:
-            if self._has_proposed:
+        if begun.is_repeating:
+            if begun.has_proposed:
                 self._draft_policy.record_repeat(cost)
-        elif self._has_proposed:
+        elif begun.has_proposed:
             self._draft_policy.record(drafted / len(batch), fmean(each.accepted_tokens for each in batch), cost)
         else:
             self._lookup_policy.record(len(batch), drafted, cost)

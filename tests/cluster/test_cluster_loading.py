@@ -8,9 +8,10 @@ import pytest
 from click.testing import CliRunner
 from support.adapters import adapted
 from support.machines import FakeMachine
+from support.mock_hub import serving_hub
 from support.rewriting import edited_safetensors
 from support.streaming import WIDE
-from support.tiny import edit_json
+from support.tiny import TOKEN_IDS, assert_close, edit_json
 
 import hybridload
 from hybridload.checkpoint.parts import Parts
@@ -174,6 +175,14 @@ def test_a_missing_copy_is_named(tiny, machines, tmp_path):
     machines[0].files = {str(tiny().folder): tmp_path / "absent"}
     with pytest.raises(SourceNotFoundError, match=r"On attic: There is no .*absent. Each machine needs a copy"):
         hybridload.load(tiny().folder, **OPTIONS)
+
+
+def test_a_hub_id_is_resolved_by_each_machine(tiny, machines, tmp_path, monkeypatch):
+    with serving_hub(tmp_path, monkeypatch) as hub:
+        shutil.copy(tiny().gguf, hub.repo)
+        with hybridload.load("org/repo", quant="F32", **OPTIONS) as model:
+            assert machines[0].worker._assignment.places == {"org/repo": ["org/repo"]}
+            assert_close(model.logits(TOKEN_IDS), tiny().logits())
 
 
 def test_a_path_is_also_looked_for_under_the_other_machines_home(tmp_path, monkeypatch):

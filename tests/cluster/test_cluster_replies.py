@@ -3,10 +3,12 @@
 import contextlib
 import gc
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from support.adapters import DENSE, adapted
+from support.assistant import build_assistant
 from support.drafting import GREEDY, WatchedHead, blurred, fix_draft_length
 from support.eagle_head import EagleHead
 from support.image_chats import asking
@@ -18,9 +20,15 @@ from support.tiny_vision import picture
 
 import hybridload
 from hybridload.backends.cpu_backend import CpuBackend
+from hybridload.backends.kv_cache import Capacity
+from hybridload.backends.resources import RESOURCES
 from hybridload.cluster import remote_stage
 from hybridload.generation import scheduler
+from hybridload.loading import machine_worker
+from hybridload.loading.stages import plan_stages
 from hybridload.speculative import policy
+from hybridload.speculative.drafter import Drafter
+from hybridload.speculative.ngram import Guess
 
 DEEP = {"num_hidden_layers": 4, "max_position_embeddings": 2048}
 OPTIONS = {"threads": 1, "device": "cpu", "draft": "none"}
@@ -152,18 +160,20 @@ def test_the_decoding_of_two_requests_overlaps(tiny, machines, monkeypatch):
 
 def test_a_page_that_is_exchanged_during_a_prompt_is_not_read_again(tiny, machines):
     """The prompt's first page turns out to be cached. Its own copy is freed, and another request writes into that."""
-    prompt = tokens(1500)
-    with both(tiny("qwen3_5", **DEEP).folder) as (alone, split):
+    prompt = tokens(600)
+    with both(tiny(**DEEP).folder) as (alone, split):
         split.generate([*prompt[:300], 7], max_new_tokens=1)
         served, cache = machines[0].worker._stage, split._engine.scheduler.cache
-        deallocate, go_on, freed, is_freed = cache.pages.deallocate, served.go_on, [], threading.Event()
+        deallocate, commit, go_on = cache.pages.deallocate, cache.commit, served.go_on
+        freed, keys, has_begun, has_committed = [], {}, threading.Event(), threading.Event()
         cache.pages.deallocate = lambda page: (deallocate(page), freed.append(page))
-        commit = cache.commit
-        cache.commit = lambda *arguments: (commit(*arguments), is_freed.set())
+        cache.commit = lambda *arguments: (has_begun.wait(PATIENCE), commit(*arguments), has_committed.set())
 
         def spoil_freed_pages(key, tables):
-            if served._begun[key][0].gi_frame.f_locals["passes"][0][0].position and not is_freed.is_set():
-                is_freed.wait(PATIENCE)
+            is_second_chunk = keys.setdefault(key, len(keys)) == 1
+            if is_second_chunk and not has_committed.is_set():
+                has_begun.set()
+                has_committed.wait(PATIENCE)
                 return []  # so that the next call brings the table as it is now
             for page in freed:
                 served._states.write_page(page, np.zeros(served._states.page_bytes, np.uint8))
@@ -175,6 +185,28 @@ def test_a_page_that_is_exchanged_during_a_prompt_is_not_read_again(tiny, machin
         np.testing.assert_array_equal(logits, alone.logits(prompt))
 
 
+@pytest.mark.slow
+def test_requests_take_turns_where_another_machine_has_few_pages(tiny, machines, monkeypatch):
+    def with_four_pages(*arguments, **keywords):
+        plan, network = plan_stages(*arguments, **keywords)
+        return replace(plan, capacity=Capacity(4, 4), sequences=4, parallel=4), network
+
+    monkeypatch.setattr(machine_worker, "plan_stages", with_four_pages)
+    prompts = [tokens(250, seed) for seed in range(4)]
+    with both(tiny(**DEEP).folder, context=512) as (alone, split):
+        assert ids_of(split.generate_many(prompts, **GREEDY)) == ids_of(alone.generate_many(prompts, **GREEDY))
+        assert split._engine.scheduler.preemptions
+
+
+def test_passes_of_unequal_size_do_not_keep_drafts_off(tiny, machines, monkeypatch):
+    """Three requests overlap as two and one. The time of a plain step must outlast that change of size."""
+    monkeypatch.setattr(policy.LookupPolicy, "lengths", lambda _, chances, most: ([*map(len, chances)], np.inf))
+    monkeypatch.setattr(Drafter, "_guess", lambda _, each: Guess([5], [1.0]) if each.position < 12 else Guess())
+    with hybridload.load(tiny().folder, cluster="auto", **OPTIONS | {"draft": "ngram"}) as model:
+        assert all(each.stats.drafted_tokens for each in model.generate_many([[5], [6], [7]], **GREEDY))
+
+
+@pytest.mark.slow
 def test_a_cancelled_prompt_leaves_the_machines_usable(tiny, machines, by_layer):
     with both(tiny("qwen3_5", **DEEP).folder) as (alone, split):
         engine = split._engine
@@ -197,7 +229,7 @@ def test_an_eagle_head_gets_the_hidden_states_of_both_machines(tiny, machines, m
     np.testing.assert_array_equal(*logits)
 
 
-@pytest.mark.parametrize("kind", ["mtp", "model", "ngram"])
+@pytest.mark.parametrize("kind", ["mtp", *(pytest.param(each, marks=pytest.mark.slow) for each in ("model", "ngram"))])
 def test_drafts_change_no_token_of_a_batch(tiny, machines, monkeypatch, tmp_path, kind):
     folder = with_mtp(tiny, "qwen3_5", tmp_path / "model")
     draft = blurred(tiny("qwen3_5"), tmp_path / "draft") if kind == "model" else kind
@@ -210,6 +242,21 @@ def test_drafts_change_no_token_of_a_batch(tiny, machines, monkeypatch, tmp_path
         replies = model.generate_many(prompts, **GREEDY)
     assert ids_of(replies) == ids_of(expected)
     assert sum(each.stats.drafted_tokens for each in replies) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("share", [0.2, 0.5, 1, 2, 100])
+def test_layers_that_share_kv_caches_may_be_cut_anywhere_before_those_of_an_assistant(
+    tiny, machines, monkeypatch, tmp_path, share
+):
+    target, prompt = tiny("gemma4_e2b", max_position_embeddings=2048), tokens(600)
+    assistant = build_assistant(target, tmp_path / "assistant").folder
+    with hybridload.load(target.folder, **OPTIONS) as plain:
+        expected = plain.generate(prompt, **GREEDY).token_ids
+    machines[0].hardware = {"free_ram": int(share * RESOURCES.free_ram())}
+    with hybridload.load(target.folder, cluster="auto", **OPTIONS | {"draft": assistant}) as model:
+        assert len(model.plan.layers_of("desk")) >= 2
+        WatchedHead(model, monkeypatch).generate(prompt, expected)
 
 
 def test_each_machine_applies_its_part_of_a_lora(tiny, machines, tmp_path):
@@ -229,15 +276,15 @@ def test_images_give_the_bits_of_one_machine(tiny_vision, machines, name):
 
 @pytest.mark.slow
 def test_machines_that_stream_experts_read_each_once_for_a_long_prompt(tiny, machines):
-    folder, prompt = tiny("qwen3_moe", **DEEP | WIDE).folder, tokens(1500)
+    folder, prompt = tiny("qwen3_moe", **DEEP | WIDE | {"num_hidden_layers": 12}).folder, tokens(1500)
     with both(folder, context=2048, parallel=1, conversations=1) as (alone, whole):
         expected = alone.generate(prompt, **GREEDY).token_ids
-        ram = min(each.ram.total - each.ram.experts // 2 for each in whole.plan.machines.values())
+        ram = min(each.ram.total - each.ram.experts // 3 for each in whole.plan.machines.values())
     with hybridload.load(
         folder, cluster="auto", ram=ram, context=2048, parallel=1, conversations=1, **OPTIONS
     ) as model:
-        assert all(each.disk.experts for each in model.plan.machines.values())
-        assert 0 < model.generate(prompt, max_new_tokens=1).stats.disk_reads <= 4 * 8 + 2
+        assert all(each.disk.experts and each.stages[0].cache_slots >= 8 for each in model.plan.machines.values())
+        assert 0 < model.generate(prompt, max_new_tokens=1).stats.disk_reads <= 12 * 8  # layers, experts
         assert model.generate(prompt, **GREEDY).token_ids == expected
 
 

@@ -11,10 +11,7 @@ from hybridload.errors import HybridLoadError
 
 
 def travelled(value):
-    """Arrays arrive read-only, as they do from Ray."""
-    buffers = []
-    data = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
-    return pickle.loads(data, buffers=[bytes(each.raw()) for each in buffers])
+    return pickle.loads(pickle.dumps(value))
 
 
 class FakeMachine(Machine):
