@@ -166,11 +166,11 @@ class JsonReader:
     """Reads JSON values. With a `quote`, it reads Gemma's variant too."""
 
     def __init__(self, cursor: Cursor, quote: str = "") -> None:
-        self._cursor, self._quote = cursor, quote
+        self.cursor, self._quote = cursor, quote
 
     def members(self, sink: Sink, depth: int = 0) -> Reading[None]:
         """Passes on an object, without its braces."""
-        cursor, comma = self._cursor, ""
+        cursor, comma = self.cursor, ""
         yield from cursor.expect("{")
         while not (yield from cursor.take("}")):
             if comma:
@@ -181,7 +181,7 @@ class JsonReader:
 
     def key(self) -> Reading[str]:
         """Reads a member's key and its colon."""
-        cursor = self._cursor
+        cursor = self.cursor
         if (yield from cursor.skip_blank()) not in '"<' and self._quote:
             key = (yield from cursor.run(_BARE_KEY)).rstrip()
         else:
@@ -193,7 +193,7 @@ class JsonReader:
 
     def whole_value(self) -> Reading[Any]:
         """Reads and returns a plain value, such as a name."""
-        if (first := (yield from self._cursor.skip_blank())) == "{":  # which no key, name or id is
+        if (first := (yield from self.cursor.skip_blank())) == "{":  # which no key, name or id is
             raise MismatchError
         parts: list[str] = []
         yield from (self._string(parts.append) if first == '"' else self.value(parts.append, _DEEPEST))
@@ -201,7 +201,7 @@ class JsonReader:
 
     def value(self, sink: Sink, depth: int = 0) -> Reading[None]:
         """Passes on any value, as JSON."""
-        cursor = self._cursor
+        cursor = self.cursor
         first = yield from cursor.skip_blank()
         if depth > _DEEPEST:
             raise MismatchError
@@ -227,7 +227,7 @@ class JsonReader:
             sink(as_json(value) if isinstance(value, float) and math.isinf(float(word)) else word)
 
     def _array(self, sink: Sink, depth: int) -> Reading[None]:
-        cursor, is_first = self._cursor, True
+        cursor, is_first = self.cursor, True
         yield from cursor.expect("[")
         sink("[")
         while not (yield from cursor.take("]")):
@@ -240,7 +240,7 @@ class JsonReader:
 
     def _string(self, sink: Sink) -> Reading[None]:
         """Passes on a string. Models put real line breaks in strings, which are escaped here."""
-        cursor = self._cursor
+        cursor = self.cursor
         yield from cursor.expect('"')
         sink('"')
         yield from cursor.stream(_PLAIN, escaping(sink))

@@ -22,7 +22,7 @@ class KeywordReader(JsonReader):
 
     def arguments(self, sink: Sink) -> Reading[None]:
         """Passes on what is in the parentheses, as a JSON object without its braces."""
-        cursor, comma = self._cursor, ""
+        cursor, comma = self.cursor, ""
         yield from cursor.expect("(")
         while not ((yield from cursor.take(")")) or (comma and (yield from cursor.take(", )")))):
             if comma:
@@ -34,16 +34,16 @@ class KeywordReader(JsonReader):
             comma = ", "
 
     def value(self, sink: Sink, depth: int = 0) -> Reading[None]:
-        if (quote := (yield from self._cursor.skip_blank())) in _QUOTES:
+        if (quote := (yield from self.cursor.skip_blank())) in _QUOTES:
             yield from self._python_string(sink, quote, is_argument=depth == 0)
         else:
             yield from super().value(sink, depth)
 
     def _keyword(self) -> Reading[str]:
         """Reads an argument's name and its equals sign. Returns nothing if they do not come."""
-        yield from self._cursor.skip_blank()
-        key = (yield from self._cursor.run(_KEY)).rstrip()
-        return key if (yield from self._cursor.take("=")) else ""
+        yield from self.cursor.skip_blank()
+        key = (yield from self.cursor.run(_KEY)).rstrip()
+        return key if (yield from self.cursor.take("=")) else ""
 
     def _python_string(self, sink: Sink, quote: str, *, is_argument: bool) -> Reading[None]:
         """Passes on a string.
@@ -51,7 +51,7 @@ class KeywordReader(JsonReader):
         Templates write an argument without escaping its quotes, and models learn that. So what follows a quote decides
         whether it ends the argument.
         """
-        cursor, write = self._cursor, escaping(sink)
+        cursor, write = self.cursor, escaping(sink)
         cursor.at += len(quote)
         sink('"')
         while True:
@@ -69,7 +69,7 @@ class KeywordReader(JsonReader):
 
     def _escape(self, sink: Sink) -> Reading[None]:
         """Passes on what a backslash stands for. As in Python, one that starts no escape stands for itself."""
-        cursor = self._cursor
+        cursor = self.cursor
         while not (escape := _ESCAPE.match(cursor.text, cursor.at)):
             if cursor.has_ended or not _UNFINISHED_ESCAPE.match(cursor.text, cursor.at):
                 cursor.at += 1
@@ -84,7 +84,7 @@ class KeywordReader(JsonReader):
 
     def _sees_end_of_argument(self) -> Reading[bool]:
         """Whether another keyword comes next, or the end of the calls, or the next call."""
-        cursor, start = self._cursor, self._cursor.at
+        cursor, start = self.cursor, self.cursor.at
         has_comma = yield from cursor.take(",")
         if not (yield from cursor.take(")")):
             found = has_comma and bool((yield from self._keyword()))
@@ -98,5 +98,5 @@ class KeywordReader(JsonReader):
 
     def _more_than_bracket(self) -> Reading[bool]:
         """Whether the text goes on, after a closing bracket if there is one. Models leave out the last tags."""
-        yield from self._cursor.take("]")
-        return bool((yield from self._cursor.skip_blank()))
+        yield from self.cursor.take("]")
+        return bool((yield from self.cursor.skip_blank()))
