@@ -116,7 +116,7 @@ def wanted_type(recipe: Recipe, parts: Sequence[Part], spec: Spec, tied: bool) -
     first, roles = parts[0], {part.role for part in parts}
     if first.name == HEAD or (tied and first.name == EMBEDDING):
         return recipe.head or recipe.base
-    if first.layer is None:
+    if first.layer is None or first.is_looked_up:
         return recipe.embedding or recipe.base
     if recipe.experts and first.is_expert:
         return recipe.experts

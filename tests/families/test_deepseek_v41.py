@@ -1,6 +1,7 @@
 """DeepSeek-V4.1, against llama.cpp: its shared caches, its candidate blocks and its Engram tables."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from support.tiny import LONG_IDS, ROUNDED, TOKEN_IDS, assert_close, edit_json, 
 import hybridload
 from hybridload.checkpoint.identity import from_config
 from hybridload.families import engram
+from hybridload.quantization.recipes import RECIPES, wanted_type
 from hybridload.text.hf_tokenizers import TokenizerPipeline
 
 FAMILY = "deepseek_v41"
@@ -46,6 +48,15 @@ def test_the_releases_config_passes_as_it_is_and_implies_its_tables():
     assert keys["ple.head_offsets"][24] == sum(keys["ple.head_vocab_sizes"][:24]) == 384_006_168
     assert sum(keys["ple.head_vocab_sizes"][24:]) == 384_016_682
     assert keys["ple.layer_multipliers"][::7] == [76_632_096_046_245, 82_619_226_485_591]  # as published GGUFs have
+
+
+def test_the_tables_are_quantized_as_an_embedding_is_since_no_importance_matrix_covers_them():
+    identity = from_config(DEEPSEEK_V41, "config.json")
+    spec = replace(identity.spec, layers=identity.spec.layers[:2])
+    table = identity.family.table(spec, identity.family.naming)
+    names = ("per_layer_token_embd.weight", "token_embd.weight")
+    types = {wanted_type(RECIPES["IQ1_S"], table.named(name, "gguf").parts, spec, tied=False) for name in names}
+    assert types == {"Q2_K"}
 
 
 def test_tokens_that_differ_in_case_accents_or_blank_space_are_hashed_alike():
