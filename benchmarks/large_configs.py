@@ -160,6 +160,20 @@ CONFIGS = {
         "final_logit_softcapping": 30.0,
         "max_position_embeddings": 32_768,
     },
+    "gemma-4-e2b": {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 35,
+        "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+        "num_kv_shared_layers": 20,
+        "vocab_size": 262_144,
+        "hidden_size": 1536,
+        "intermediate_size": 6144,
+        "use_double_wide_mlp": True,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 1,
+        "final_logit_softcapping": 30.0,
+        "max_position_embeddings": 32_768,
+    },
     "glm-5": {
         **_DEEPSEEK,
         "model_type": "glm_moe_dsa",
@@ -266,6 +280,21 @@ CONFIGS = {
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
+        "max_position_embeddings": 32_768,
+    },
+    "qwen3.8-27b": {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 64,
+        "vocab_size": 248_320,
+        "hidden_size": 5120,
+        "intermediate_size": 17_408,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 4,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 48,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
         "max_position_embeddings": 32_768,
     },
     "qwen3.8-flash-next": {
@@ -445,6 +474,15 @@ CONFIGS = {
         "norm_topk_prob": True,
         "max_position_embeddings": 32_768,
     },
+}
+CONFIGS["gemma-4-e4b"] = CONFIGS["gemma-4-e2b"] | {
+    "num_hidden_layers": 42,
+    "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 7,
+    "num_kv_shared_layers": 18,
+    "hidden_size": 2560,
+    "intermediate_size": 10_240,
+    "use_double_wide_mlp": False,
+    "num_key_value_heads": 2,
 }
 CONFIGS["qwen3-vl-30b-a3b"] = CONFIGS["qwen3-30b-a3b"] | {"model_type": "qwen3_vl_moe_text"}
 CONFIGS["deepseek-v3.2"] = CONFIGS["deepseek-v3"] | {"model_type": "deepseek_v32", "max_position_embeddings": 65_536}

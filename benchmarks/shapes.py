@@ -3,6 +3,7 @@
 import math
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -63,6 +64,15 @@ def router_gains(experts: int, chosen: int, busy_share: float) -> np.ndarray:
     raise ValueError(f"A quarter of {experts} experts cannot be made to take {busy_share:.0%} of the choices.")
 
 
+def shared_kv_layers(config: dict[str, Any], layers: int) -> dict[str, int]:
+    """About the same share of fewer layers reads earlier KV caches, of which the last is a global layer's."""
+    if not (shared := config.get("num_kv_shared_layers")):
+        return {}
+    period = config["layer_types"].index("full_attention") + 1
+    periods = max(1, round(layers * (1 - shared / config["num_hidden_layers"]) / period))
+    return {"num_kv_shared_layers": max(0, layers - periods * period)}
+
+
 class RandomModel:
     """The first layers of one of `CONFIGS`, with random weights."""
 
@@ -73,6 +83,7 @@ class RandomModel:
         self.tokenizer = {key: field.contents() for key, field in fields.items() if key.startswith("tokenizer.")}
         vocabulary = {"vocab_size": len(self.tokenizer["tokenizer.ggml.tokens"])} if tokenizer else {}
         shortened = {field: CONFIGS[name][field][:layers] for field in _BY_LAYER if field in CONFIGS[name]}
+        shortened |= shared_kv_layers(CONFIGS[name], layers)
         self.identity = from_config(
             CONFIGS[name] | shortened | vocabulary | {"num_hidden_layers": layers}, name, overrides
         )

@@ -9,6 +9,7 @@ from hybridload.program.operations import Gate
 from hybridload.program.slots import Slot
 from hybridload.schema.rows import LayerRows
 
+BOUNDS = ("input_min", "input_max", "output_min", "output_max")
 _OF_ATTENTION = {f"attn_{x}": f"self_attn.{x[0]}_proj" for x in ("q", "k", "v", "output")}
 _OF_MLP = {f"ffn_{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")}
 
@@ -38,7 +39,7 @@ class Clipped(Block):
     def add_tensors(self, rows: LayerRows) -> None:
         self.block.add_tensors(rows)
         for gguf, hf in (_OF_ATTENTION if isinstance(self.block, Attention) else _OF_MLP).items():
-            for bound in ("input_min", "input_max", "output_min", "output_max"):
+            for bound in BOUNDS:
                 part = rows.part(f"{gguf}.{bound}", 1)
                 rows.store("hf", f"{hf}.{bound}", [part], shape=())
                 rows.store("gguf", f"{gguf}.{bound}", [part])

@@ -4,13 +4,17 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
+from hybridload.blocks.clipping import BOUNDS
 from hybridload.checkpoint.source import Source
+from hybridload.formats.stored import StoredTensor
 from hybridload.schema.table import UNCHANGED
 from hybridload.towers.qwen_vision import FRAMES
 
 _QWEN = ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe")
+_CLIPPED = ("attn_q", "attn_k", "attn_v", "attn_out", "ffn_gate", "ffn_up", "ffn_down")
 _PROJECTOR_TYPES = {
     "gemma3": "gemma3",
     "gemma4": "gemma4v",
@@ -56,6 +60,13 @@ def _keys(metadata: Mapping[str, Any], architecture: str) -> dict[str, Any]:
     return keys
 
 
+def _unpacked_bounds(packed: StoredTensor) -> dict[str, StoredTensor]:
+    """Gemma 4's clipping bounds, which some blobs have in one vector. Its last four would be the projector's."""
+    count, per_layer = math.prod(packed.shape), list(product(_CLIPPED, BOUNDS))
+    names = [f"v.blk.{layer}.{x}.{bound}" for layer in range(count // len(per_layer)) for x, bound in per_layer]
+    return {name: packed.reshaped(count, 1).item(index) for index, name in enumerate(names)}
+
+
 def as_mmproj(source: Source) -> Source:
     """The same files, with the keys of an mmproj, and its names in `other_modalities`."""
     stored = source.headers[0].metadata
@@ -70,6 +81,9 @@ def as_mmproj(source: Source) -> Source:
         for index, layer in enumerate(deepstack):  # it numbers them in order, and llama.cpp by their layers
             name = name.replace(f"v.deepstack_merger.{index}.", f"v.deepstack.{layer}.")
         tensors[name] = tensor
+    if (packed := tensors.get("v.clamp_data")) and packed.type.name == "F32":
+        del tensors["v.clamp_data"]
+        tensors |= _unpacked_bounds(packed)
     if architecture in _QWEN and (kernel := tensors.get("v.patch_embd.weight")) and kernel.shape[1:2] == (FRAMES,):
         del tensors["v.patch_embd.weight"]  # it is the original's, with the first two axes as one
         tensors["visual.patch_embed.proj.weight"] = kernel.reshaped(kernel.shape[0] // 3, 3, *kernel.shape[1:])

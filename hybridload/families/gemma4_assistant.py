@@ -19,6 +19,7 @@ _CENTROID_TENSORS = {
     *("masked_embedding.centroids.weight", "masked_embedding.token_ordering"),
     *("masked_embd_centroids.weight", "masked_embd_ordering"),
 }
+_TOKEN_FIELDS = tuple(f"{name}_token_id" for name in ("audio", "boa", "eoa", "boi", "eoi"))
 _ABSENT = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 
 
@@ -65,7 +66,13 @@ GEMMA4_ASSISTANT = Family(
     describe=_describe,
     defaults={**GEMMA4.defaults, **_ABSENT},
     gguf_keys={**GEMMA4.gguf_keys, _BACKBONE: ("embedding_length_out", int)},
-    harmless_fields=(*GEMMA4.harmless_fields, *_CENTROID_FIELDS, "final_logit_softcapping", "top_k_experts"),
+    harmless_fields=(
+        *GEMMA4.harmless_fields,
+        *_CENTROID_FIELDS,
+        *_TOKEN_FIELDS,
+        "final_logit_softcapping",
+        "top_k_experts",
+    ),
     harmless_keys=("attention.shared_kv_layers",),
     from_gguf=_from_gguf,
     to_gguf=lambda config, spec: GEMMA4.to_gguf(config, spec) | {"nextn_predict_layers": len(spec.layers)},

@@ -84,12 +84,12 @@ _NARROW = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "Q2_K": "Q4_0", "Q3_K
 _KEPT_PRECISE = (
     *("ffn_gate_inp", "ffn_gate_inp_shexp", "ffn_gate_tid2eid", "indexer.proj"),
     *("hc_attn_fn", "hc_ffn_fn", "output_hc_fn", "attn_compressor_ape", "indexer_compressor_ape"),
-    *("position_embd", "token_types", "cls", "cls.output", "per_layer_model_proj"),
+    *("position_embd", "token_types", "cls", "cls.output"),
     *("ple_conv1d", "ssm_conv1d", *(f"ssm_conv1d_{x}" for x in "qkv")),
 )
-# Small matrices whose errors would change an indexer's selection or a draft token, or pile up in a recurrent state,
-# get at least 8 bits.
-_SENSITIVE = ("indexer", "nextn.", "attn_compressor", "ssm_f_", "ssm_g_")
+# Small matrices whose errors would change an indexer's selection or a draft token, reach every layer, or pile up in a
+# recurrent state, get at least 8 bits.
+_SENSITIVE = ("indexer", "per_layer_model_proj", "nextn.", "attn_compressor", "ssm_f_", "ssm_g_")
 
 
 def recipe_named(name: str, option: str) -> Recipe:

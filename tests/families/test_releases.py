@@ -44,6 +44,9 @@ _LFM2_HEADS = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_head
 # A layer of each kind, and a window or a selection that a short text outgrows.
 SHORTER = {
     "gemma4": {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8},
+    "gemma4_e2b": {"num_hidden_layers": 4, "sliding_window": 8, "vocab_size_per_layer_input": 320}
+    | tiny_models.kinds_of_layers("gemma4_e2b", 4),
+    "qwen3_5": {"layer_types": ["linear_attention", "full_attention"]},
     "deepseek_v32": _ONE_SPARSE_LAYER,
     "glm_moe_dsa": {**_ONE_SPARSE_LAYER, "indexer_types": ["full"]},
     "mistral_large4": {"num_hidden_layers": 3, "no_rope_layers": [1, 0, 0], "kv_source_layers": [0, 1, 1]}
@@ -70,6 +73,7 @@ VISION = {
     | {"out_hidden_size": 64, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
 }
 VISION["mistral_large4"] = VISION["mistral3"]
+VISION["qwen3_5"] = VISION["qwen3_vl"] | {"deepstack_visual_indexes": []}
 
 
 def _small_release(family, folder):
@@ -109,7 +113,7 @@ def release(tmp_path_factory):
 @every_release
 def test_the_config_passes_as_it_is(family):
     identity = from_config(RELEASES[family], "config.json")
-    assert identity.family.name == family
+    assert identity.family.name == family.removesuffix("_e2b")
     assert identity.findings == []
 
 

@@ -8,9 +8,11 @@ from support.assistant import assistant_logits, build_assistant
 from support.converting import convert
 from support.drafting import GREEDY, WatchedHead, draft_of, fix_draft_length
 from support.feeding import backend_of
+from support.releases import RELEASES
 from support.tiny import TOKEN_IDS, assert_close, edit_json
 
 import hybridload
+from hybridload.checkpoint.identity import from_config
 from hybridload.speculative.assistant import AssistantDraft
 
 PROMPT, OPTIONS = TOKEN_IDS[:20], {"threads": 1, "context": 64}
@@ -108,6 +110,17 @@ def test_it_is_found_as_a_side_file(pair, tmp_path, name, draft, is_found):
     with hybridload.load(tmp_path, draft=draft, quant="Q8_0", **OPTIONS) as model:
         assert isinstance(draft_of(model), AssistantDraft) == is_found
         assert model.generate(PROMPT, **GREEDY).token_ids
+
+
+def test_a_releases_config_passes_as_it_is():
+    text = {**RELEASES["gemma4_e2b"]["text_config"], "hidden_size": 256, "intermediate_size": 2048}
+    text |= {"num_hidden_layers": 4, "num_kv_shared_layers": 4, "num_attention_heads": 4, "use_double_wide_mlp": False}
+    text |= {"layer_types": text["layer_types"][1:5], "final_logit_softcapping": None}
+    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    config = {"model_type": "gemma4_assistant", "backbone_hidden_size": 1536, "text_config": text}
+    config |= {"use_ordered_embeddings": True, "num_centroids": 2048, "centroid_intermediate_top_k": 32}
+    config |= {"audio_token_id": 258_881, "boi_token_id": 255_999, "image_token_id": 258_880}
+    assert from_config(config, "config.json").findings == []
 
 
 def test_what_does_not_fit_is_refused(pair, tiny, tmp_path):

@@ -152,6 +152,7 @@ DISTINCT_FAMILIES = {
     "gemma4_e2b": {
         "num_hidden_layers": 6,
         "use_double_wide_mlp": True,
+        "rms_norm_eps": 1e-3,  # so that it shows in the norm of the per-layer embeddings
         "hidden_size_per_layer_input": 32,
         "vocab_size_per_layer_input": COMMON["vocab_size"],
         "head_dim": 16,

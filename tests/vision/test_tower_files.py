@@ -86,6 +86,7 @@ OLLAMA = {
     "qwen3_vl": (_QWEN_NAMES, {**_QWEN_KEYS, "deepstack_visual_indexes": [0, 2]}, {}),
     "qwen3_5": (_QWEN_NAMES, _QWEN_KEYS, {}),
 }
+OLLAMA["gemma4_e2b"] = OLLAMA["gemma4"]
 
 
 def ollama_blob(model, path):
@@ -106,6 +107,7 @@ def ollama_blob(model, path):
             values = values.reshape(64, 4, 4, 3).transpose(0, 3, 1, 2)
         elif name == "mm.mm_soft_emb_norm.weight":
             values = values + 1
+        values = np.atleast_1d(values)
         for x, piece in zip("qkv", np.split(values, 3)) if "attn_qkv" in name else [("", values)]:
             blob.put(name.replace("qkv", x), piece)
     return blob.write(path)
@@ -127,6 +129,19 @@ def test_a_tower_inside_ollamas_blob(tiny_vision, tmp_path, store, name):
         assert_same_weights(tower, original)
         assert spec_differences(tower.spec, original.spec) == []
     assert_same_weights(tower_of(convert("ollama:tiny", tmp_path / "out/tiny.gguf")), original)
+
+
+def test_gemma_4s_bounds_may_be_packed_in_ollamas_blob(tiny_vision, tmp_path, store):
+    model = tiny_vision("gemma4_e2b")
+    blob = GgufContents(ollama_blob(model, tmp_path / "blob"))
+    matrices = ("attn_q", "attn_k", "attn_v", "attn_out", "ffn_gate", "ffn_up", "ffn_down")
+    bounds = ("input_min", "input_max", "output_min", "output_max")
+    names = [f"v.blk.{layer}.{matrix}.{bound}" for layer in range(2) for matrix in matrices for bound in bounds]
+    blob.put("v.clamp_data", np.float32([*(blob.values(name)[0] for name in names), -3e38, 3e38, -3e38, 3e38]))
+    for name in names:
+        del blob.tensors[name]
+    pull(store, model=blob.write(tmp_path / "packed"))
+    assert_same_weights(tower_of("ollama:tiny"), tower_of(model.folder))
 
 
 def test_ollamas_projector_layer_and_a_missing_one(tiny_vision, store):
