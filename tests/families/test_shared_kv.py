@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+from support.adapters import adapted, module_names
 from support.drafting import GREEDY
 from support.feeding import backend_of, fed, logits_of
 from support.gpus import vram_for
@@ -90,6 +92,16 @@ def test_the_keys_and_values_that_a_release_has_in_the_reading_layers_are_left_a
             contents.tensors[f"blk.5.attn_{name}.weight"] = contents.tensors[f"blk.2.attn_{name}.weight"]
     for path in (tmp_path / "hf", tmp_path / "model.gguf"):
         assert_close(logits_of(path), reference.logits())
+
+
+@pytest.mark.slow
+def test_so_is_a_lora_of_them(reference, tmp_path):
+    tuned = adapted(reference, tmp_path, target_modules=module_names(reference))
+    tensors = load_file(path := tmp_path / "adapter_model.safetensors")
+    own = {name: each for name, each in tensors.items() if "layers.2.self_attn.k_proj" in name}
+    save_file(tensors | {name.replace("layers.2", "layers.5"): each.clone() for name, each in own.items()}, path)
+    assert len(own) == 2
+    assert_close(logits_of(reference.gguf, lora=tmp_path), tuned.logits())
 
 
 def test_the_table_of_per_layer_embeddings_takes_no_budget_and_is_not_quantized(tiny):

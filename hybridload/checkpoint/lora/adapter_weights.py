@@ -162,5 +162,5 @@ def read_gguf_adapter(weights: AdapterWeights, config: Config, architectures: Se
             continue
         if found := find_entry(weights.table, name, "gguf"):
             _add(weights, *found, pair["a"], pair["b"], alpha)
-        else:
+        elif name not in weights.table.unused:
             weights.refuse_unknown(pair["a"].name)

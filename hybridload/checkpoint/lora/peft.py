@@ -224,7 +224,7 @@ def _loras_of(
         key = f"{own_name}.{parameter}" if config.targets(f"{own_name}.{parameter}") else own_name
         if found := find_entry(weights.table, f"{module}.{parameter}"):
             yield _StoredLora(*found, parameter, pair["a"], pair["b"], config.rank(key), config.scale(key))
-        else:
+        elif f"{module}.{parameter}" not in weights.table.unused:
             weights.refuse_unknown(pair["a"].name)
 
 
