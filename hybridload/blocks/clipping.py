@@ -15,6 +15,8 @@ _OF_MLP = {f"ffn_{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")}
 
 
 class _ClippingScope(LayerScope):
+    """Records each product between the clamps of its input and its output."""
+
     def linear(self, x: Slot, *names: str) -> tuple[Slot, ...]:
         return tuple(self._clipped_product(x, name) for name in names)
 
