@@ -275,7 +275,8 @@ class Calls:
         if dialect.parallel and not self._tool_config.is_single:
             later = own if dialect == own.without_first_tag() else dialect  # models leave the tag out only once
             repeated = "" if later.opening else later.marker
-            calls += f" ({markup(later.separator)} {markup(repeated)} {self._any_call(later)})*"
+            separator = LINE_BREAK if later.separator == "\n" else markup(later.separator)  # Step leaves it out
+            calls += f" ({separator} {markup(repeated)} {self._any_call(later)})*"
         closing = markup(dialect.closing)
         if dialect.closing.startswith("]<"):  # models leave out the tag after a list
             closing = f'"]" ({markup(dialect.closing[1:])})?'

@@ -33,8 +33,9 @@ def read(dialect, reply, name="search", parameters=PARAMETERS, *, with_controls=
 
 
 @pytest.mark.parametrize("with_controls", [False, True])
-@pytest.mark.parametrize("name", [name for name in WITHOUT_CHANNELS if DIALECTS[name].marker])
+@pytest.mark.parametrize("name", [name for name in WITHOUT_CHANNELS if DIALECTS[name].marker and name != "Kimi-K3"])
 def test_calls_that_end_a_reply_are_calls_though_they_are_in_its_thinking(name, with_controls):
+    """Kimi-K3's tags are several tokens each, and have a splitter of their own: see test_kimi_k3_chat.py."""
     dialect, (start, end) = DIALECTS[name], DIALECTS[name].thinking
     thinking = f"{start}\nI should look.\n{written(dialect)}"
     for reply in (thinking, f"{thinking}\n{end}\n"):
