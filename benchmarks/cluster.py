@@ -1,4 +1,4 @@
-"""A model on two Ray nodes, beside one machine. Both nodes are on this machine, and share its cores and its RAM."""
+"""A model on two Ray nodes, beside one machine. Both nodes are on this machine, and share its RAM."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ def cluster(
     """Two Ray nodes that each hold half of a model, beside one machine with all of it and one such node alone.
 
     It needs the ray extra and Linux, where it goes into network namespaces of its own that have no route out.
-    Prompts and batches overlap only if there are cores for both nodes' --threads.
+    With --threads of at most half the CPUs, each node gets CPUs of its own, so that prompts and batches can overlap.
     """
     if not ray_nodes.is_isolated():
         os.execvp("unshare", [*ray_nodes.ISOLATED, sys.executable, *sys.orig_argv[1:]])
@@ -29,7 +29,11 @@ def cluster(
     options = {"device": "cpu", "draft": "none", "context": context, "parallel": (most := max([1, *batch]))}
     load = partial(hybridload.load, model, threads=threads, conversations=most, **options)
     os.environ["HYBRIDLOAD_COPIES"] = "wait"  # or the first rounds would be slower
-    with ray_nodes.two_nodes(), contextlib.ExitStack() as models:
+    cpus, other_cpus = sorted(os.sched_getaffinity(0)), []
+    if threads and 2 * threads <= len(cpus):
+        os.sched_setaffinity(0, cpus[:threads])
+        other_cpus = cpus[threads : 2 * threads]
+    with ray_nodes.two_nodes(other_cpus), contextlib.ExitStack() as models:
         with load(cluster="auto", ram="1T") as roomy:
             ram = max(each.ram.total for each in roomy.plan.machines.values()) + _SPARE
         contenders = {

@@ -8,11 +8,10 @@ import contextlib
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -26,8 +25,8 @@ HEAD, OTHER = "192.168.1.10", "192.168.1.11"  # as in the manual
 
 def is_isolated() -> bool:
     """Whether this process was started by `ISOLATED`, and so has no network and can leave no process behind."""
-    routes = Path("/proc/net/route").read_text().splitlines()[1:]
-    return os.getpid() == 1 and not routes and "eth0" not in dict(socket.if_nameindex()).values()
+    devices = subprocess.run(["ip", "link", "show", "up"], capture_output=True, check=True).stdout
+    return os.getpid() == 1 and not devices
 
 
 def manuals_commands() -> list[str]:
@@ -45,8 +44,8 @@ def _shell(command: str, *prefix: str) -> None:
 class OtherMachine:
     """The machine "attic", with processes, a network and a `home` of its own, which it sees at the path of ours."""
 
-    def __init__(self, home: Path) -> None:
-        self.home = home
+    def __init__(self, home: Path, cpus: Collection[int]) -> None:
+        self.home, self._cpus = home, ",".join(map(str, cpus))
         self._machine: subprocess.Popen[str] | None = None
 
     def switch_on(self) -> None:
@@ -65,7 +64,8 @@ class OtherMachine:
         assert self._machine
         spaces = f"/proc/{self._machine.pid}/ns"
         kinds = {"net": "net", "uts": "uts", "mount": "mnt", "pid": "pid_for_children"}
-        _shell(command, "nsenter", *(f"--{flag}={spaces}/{file}" for flag, file in kinds.items()))
+        entered = (f"--{flag}={spaces}/{file}" for flag, file in kinds.items())
+        _shell(command, "taskset", "--cpu-list", self._cpus, "nsenter", *entered)
 
     def set_cable(self, *, plugged: bool) -> None:
         """Without it, packets vanish, and neither side is told."""
@@ -81,7 +81,7 @@ class OtherMachine:
 
 
 @contextlib.contextmanager
-def two_nodes() -> Iterator[OtherMachine]:
+def two_nodes(other_cpus: Collection[int] = ()) -> Iterator[OtherMachine]:
     """Makes this process's machine, "desk", the head of a cluster, and gives the other machine."""
     if not is_isolated():
         raise SystemExit(f"Ray is started only without a network. Run this under: {' '.join(ISOLATED)}")
@@ -104,7 +104,7 @@ def two_nodes() -> Iterator[OtherMachine]:
             _shell(f"ip link set switch address 02:00:00:00:00:10; ip address add {HEAD}/24 dev switch")
             _shell("ip link add spare master switch up type veth; ip link set veth0 up")  # or it would have no carrier
             _shell(head)
-            other = OtherMachine(Path(folder, "attic"))
+            other = OtherMachine(Path(folder, "attic"), other_cpus or os.sched_getaffinity(0))
             shutil.copytree(home / ".ray", other.home / ".ray")
             try:
                 other.switch_on()

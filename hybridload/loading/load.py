@@ -63,7 +63,7 @@ def load_any(path: PathLike, options: LoadOptions) -> Engine | Embedder:
 
 def _load_on_cluster(path: PathLike, options: LoadOptions, template: str | None) -> Engine:
     """A forecast divides the layers. Each machine then plans and starts its own, all at the same time."""
-    from hybridload.loading.forecast import USUAL_BANDWIDTHS, Forecaster
+    from hybridload.loading.forecast import USUAL_BANDWIDTHS, Forecaster  # which imports the quantizers
 
     with contextlib.ExitStack() as on_failure:
         others = on_failure.enter_context(contextlib.closing(OtherMachines(options)))

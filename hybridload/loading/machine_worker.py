@@ -109,10 +109,8 @@ class MachineWorker:
             with start(own, network := network_of_share(parts, own, aux_layers), gpus) as (model,):
                 (pipeline,) = model.pipelines()
             self._stage = ServedStage(pipeline)
-            width, features_from = (
-                network.programs[0][0].inputs[0].width,
-                max(1, parts.layers.start) * parts.spec.hidden,
-            )
+            width = network.programs[0][0].inputs[0].width
+            features_from = max(1, parts.layers.start) * parts.spec.hidden
             return own, StageLimits(pipeline.stage_chunk, pipeline.states.rewind_limit, width, features_from)
 
         if plan:
