@@ -10,7 +10,7 @@ LLAMA_CPP := $(shell grep '^llama_cpp_python==' constraints.txt)
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: chat test test-slow test-install test-lm-eval test-granite test-embeddings test-smolvlm test-server test-cluster lint format sanitize fuzz test-neon test-old-cpu test-numa kernels clean
-.PHONY: wheel-windows
+.PHONY: wheel-windows test-windows
 
 chat: kernels
 	@$(BIN)/hybridload chat $(or $(MODEL),--quant Q8_0)
@@ -67,6 +67,7 @@ lint: $(VENV)/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/windows --follow-imports silent hybridload/system/win*.py
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 format: $(VENV)/dev
@@ -150,6 +151,15 @@ build/windows/python:
 wheel-windows: $(VENV)/core build/windows/python
 	rm -rf build/windows/dist
 	export CXX="$(WINDOWS_CXX)" && $(call build_wheel,build/windows/python,build/windows/dist)
+
+# Apart from `test`, since it sets up 1.5 GB. It installs the Debian packages that are missing, and needs micromamba.
+FOR_WINE := wine wine64 g++-mingw-w64-x86-64-posix iproute2
+APT_GET := $(if $(filter 0,$(shell id -u)),,sudo )apt-get --quiet --yes --no-install-recommends
+
+test-windows: $(VENV)/dev kernels
+	dpkg --status $(FOR_WINE) > /dev/null 2>&1 || { $(APT_GET) update && $(APT_GET) install $(FOR_WINE); }
+	$(MAKE) wheel-windows
+	$(BIN)/python tests/on_wine.py $(ARGS)
 
 # Compiles only what has changed.
 kernels: $(VENV)/core

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from hybridload import _native
+from hybridload import _native, system
 from hybridload.errors import OptionError, UnavailableError
 
 Bytes = NDArray[np.uint8]
@@ -25,8 +25,8 @@ _BLOCK = 256  # tokens that are compared in one go
 
 
 def user_path(path: PathLike) -> Path:
-    """A user's path, with `~` expanded."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises on ~nobody
+    """A user's path, with `~` expanded. The system takes it however long it is."""
+    return system.long_path(Path(os.path.expanduser(path)))  # noqa: PTH111 - Path.expanduser raises on ~nobody
 
 
 def parse_size(size: int | str, option: str) -> int:

@@ -18,6 +18,9 @@ from hybridload import _native, system
 from hybridload.backends.resources import RESOURCES
 from hybridload.speculative import policy
 
+collect_ignore = [] if sys.platform == "win32" else ["windows"]
+CACHE_VARIABLES = ("XDG_CACHE_HOME", "LOCALAPPDATA")  # the second is Windows'
+
 # One kernel rounds activations to BF16, which makes errors ten times as large, and so would loosen every bound.
 # It runs only in cpu/test_default_kernels.py, and in the tests that go through all instruction sets.
 if "avx512_bf16" in _native.instruction_sets():
@@ -62,14 +65,16 @@ def _drafts_where_they_matter(request, monkeypatch):
 def _cache_folders(tmp_path_factory):
     """Moves the user's cache folder, also for fixtures that outlive a test. The Hub's downloads stay where they are."""
     os.environ.setdefault("HF_HOME", str(system.cache_folder("huggingface")))
-    os.environ["XDG_CACHE_HOME"] = str(folder := tmp_path_factory.mktemp("caches"))
+    os.environ.update(dict.fromkeys(CACHE_VARIABLES, str(folder := tmp_path_factory.mktemp("caches"))))
     return (folder / str(number) for number in itertools.count())
 
 
 @pytest.fixture(autouse=True)
 def _empty_cache_folder(_cache_folders, monkeypatch):
     """Keeps what one test has cached from the next."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(next(_cache_folders)))
+    folder = next(_cache_folders)
+    for variable in CACHE_VARIABLES:
+        monkeypatch.setenv(variable, str(folder))
 
 
 @pytest.fixture(scope="session")

@@ -153,6 +153,8 @@ def load_extension(device: str) -> Any:
     """Imports the CUDA extension or its emulator, or says why `device` cannot be used."""
     if is_emulated():
         name, lacking, remedy = "_cuda_emulator", "the emulator", "Build it in place: pip install --editable ."
+    elif system.GPU_OBSTACLE:
+        raise UnavailableError(system.GPU_OBSTACLE, device=device)
     elif system.has_nvidia_driver():
         name, lacking = "_cuda", "its GPU back end"
         remedy = "Install it again, now that there is a driver: HYBRIDLOAD_CUDA=1 pip install ."

@@ -1,9 +1,12 @@
 """The `hybridload` command. Each subcommand is a module here, imported only when it is asked for."""
 
 import importlib
+import os
+from typing import Any
 
 import click
 
+from hybridload import system
 from hybridload.cli.command_line import CheckedCommand, debug_flag, did_you_mean
 from hybridload.cli.terminal import reporting_errors
 
@@ -15,6 +18,12 @@ _COMMANDS = (
 
 class _Commands(click.Group):
     """The subcommands, each imported when it is asked for."""
+
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        system.prepare_terminal()
+        os.environ.setdefault("HF_HUB_DISABLE_SYMLINKS_WARNING", "1")  # `Repository` makes up for their lack
+        options["windows_expand_args"] = False  # click would expand ~, * and %NAME% everywhere, even in a prompt
+        return super().main(*arguments, **options)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)

@@ -79,6 +79,9 @@ class Examination:
         if not (with_gpus and (is_emulated() or system.has_nvidia_driver())):
             self._say(("GPU", "none, as there is no NVIDIA driver" if with_gpus else "not asked for"))
             return
+        if system.GPU_OBSTACLE:
+            self._say(("GPU", system.GPU_OBSTACLE))
+            return
         for device in self._attempt("CUDA", gpu_names, _CARD_SECONDS) or ():
             if card := self._attempt(device, partial(machine_checks.examine_card, device), _CARD_SECONDS):
                 self.found["gpus"].append(asdict(card))

@@ -71,7 +71,7 @@ def _row_for(model: StoredModel, forecaster: Forecaster) -> _Row:
 
 def _brief(remark: str) -> str:
     """A remark's first sentence, without folders, as the row already names the model."""
-    return one_line(re.sub(r"(?<!\S)/(?:\S*/)?", "", first_sentence(remark)))
+    return one_line(re.sub(r"(?<!\S)(?:/(?:\S*/)?|(?:[A-Za-z]:|\\)\\(?:\S*\\)?)", "", first_sentence(remark)))
 
 
 def _show_table(rows: list[_Row]) -> None:

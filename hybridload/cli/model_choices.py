@@ -19,7 +19,7 @@ from hybridload.errors import FormatError, OptionError
 from hybridload.formats.text_files import decode_text, read_bytes
 from hybridload.options import Declaration, GenerationOptions, LoadOptions, options_of
 from hybridload.sources import ollama
-from hybridload.sources.resolve import is_hub_id
+from hybridload.sources.resolve import is_hub_id, split_selector
 from hybridload.sources.stores import stored_models
 from hybridload.utils import user_path
 
@@ -99,7 +99,7 @@ def _beside(folder: Path, path: Any, *, may_be_absent: bool = False) -> Any:
     """A path as seen from the file's folder, unless nothing is there: then it may be a Hub id, or a word."""
     if not isinstance(path, str) or not path:
         return path
-    places = (folder / user_path(each) for each in (path, path.rpartition(":")[0] or path))
+    places = (folder / user_path(each) for each in (path, split_selector(path)[0]))
     is_there = may_be_absent or any(map(os.path.lexists, places))
     return str(folder / user_path(path)) if is_there else path
 

@@ -31,7 +31,7 @@ encoding_flag = click.option("--encoding", metavar="NAME", help="Of files and pi
 
 def at_keyboard() -> bool:
     """Whether standard input is a terminal."""
-    return bool(sys.stdin) and sys.stdin.isatty()
+    return bool(sys.stdin) and system.is_terminal(sys.stdin)
 
 
 def _without_nuls(text: str, path: Path, encoding: str | None) -> str:
@@ -64,7 +64,7 @@ def piped_text(encoding: str | None) -> str:
     if not sys.stdin:
         return ""
     if not system.has_input(sys.stdin, seconds=2):
-        tell("Waiting for standard input to end. If there is none, add: < /dev/null")
+        tell(f"Waiting for standard input to end. If there is none, add: < {os.devnull}")
     return _text_in(read_stream(sys.stdin.buffer, _STANDARD_INPUT), _STANDARD_INPUT, encoding)
 
 

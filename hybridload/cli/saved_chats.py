@@ -26,13 +26,15 @@ def _replace(path: Path, data: bytes, *, has_old: bool) -> None:
             stream.write(data)
             stream.flush()
             os.fsync(stream.fileno())
-        unfinished.replace(path)
+        system.replace(unfinished, path)
     finally:
         unfinished.unlink(missing_ok=True)
 
 
 def save_chat(messages: list[Message], path: Path) -> None:
     """Writes the messages as JSON. A link, a pipe or a device at `path` stays what it is, and is written through."""
+    if problem := system.naming_problem(path):
+        raise WriteError(f"{path} was not written: {problem}. Choose another file.", path=path)
     data = (json.dumps(messages, ensure_ascii=False, indent=2) + "\n").encode(errors="backslashreplace")
     if len(data) > limits.JSON_BYTES:
         problem = f"would have {len(data):,} bytes, and /load reads {limits.JSON_BYTES:,}"

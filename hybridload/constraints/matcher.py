@@ -5,8 +5,9 @@ import json
 import math
 import threading
 import time
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from multiprocessing.connection import Connection
 from typing import NamedTuple
@@ -35,32 +36,30 @@ class State(NamedTuple):
     forced: bytes  # the text that has to follow, as far as it was looked for; any blanks in it are a guess
 
 
-def _received(connection: Connection, if_ended: str) -> Outcome:
-    try:
-        outcome: Outcome = connection.recv()
-    except (EOFError, ConnectionError):
-        return if_ended
-    return outcome
-
-
 def _state_of(outcome: Outcome) -> State:
     if isinstance(outcome, str):
         raise ValueError(outcome)
     return State(*outcome)
 
 
+@contextlib.contextmanager
+def _starting_a_process() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError) as error:
+        raise UnavailableError(
+            f"Constrained output runs llguidance in a child process of Python, which did not start ({error!r}). "
+            "Check that llguidance is installed, and that this program may start processes.",
+            library="llguidance",
+        ) from None
+
+
 class Compiler:
     """Compiles grammars for one vocabulary. Any thread may use it. Dropping it ends its process."""
 
     def __init__(self, tokens: Sequence[bytes], special: Collection[int]) -> None:
-        try:
+        with _starting_a_process():
             self._server = system.start_fork_server(parser_process.__name__, (tokens, special))
-        except (OSError, EOFError) as error:
-            raise UnavailableError(
-                f"Constrained output runs llguidance in a child process of Python, which did not start ({error!r}). "
-                "Check that llguidance is installed, and that this program may start processes.",
-                library="llguidance",
-            ) from None
 
     @property
     def is_alive(self) -> bool:
@@ -72,10 +71,15 @@ class Compiler:
         If the text `written` fits as a start, the grammar goes on from there.
         """
         grammars = [{"lark_grammar": source}, *([{"name": "answer", "lark_grammar": answer}] if answer else [])]
-        connection = self._server.new_process()
+        with _starting_a_process():
+            connection = self._server.new_process()
         with contextlib.suppress(ConnectionError):
             connection.send((json.dumps({"grammars": grammars}), written))
-        return Grammar(connection, _state_of(_received(connection, _NOT_COMPILED)))
+        try:
+            outcome: Outcome = connection.recv()
+        except (EOFError, ConnectionError):
+            outcome = _NOT_COMPILED
+        return Grammar(connection, _state_of(outcome), partial(self.compiled, source, answer, written))
 
 
 class Grammar(NamedTuple):
@@ -83,6 +87,7 @@ class Grammar(NamedTuple):
 
     connection: Connection
     first_state: State
+    compile_again: Callable[[], "Grammar"]  # in another process
 
     @property
     def is_alive(self) -> bool:
@@ -91,31 +96,36 @@ class Grammar(NamedTuple):
 
 
 class Matcher:
-    """One reply's place in a grammar. It has no process until its first token."""
+    """One reply's place in a grammar. It has no worker until its first token.
+
+    Where a grammar's replies share one process, any of them can end it by passing a limit. Each then replays its tokens
+    in a process of its own, so that only the one to blame fails.
+    """
 
     def __init__(self, grammar: Grammar) -> None:
         self._grammar = grammar
         self._connection: Connection | None = None
-        self._outcome: Outcome | None = grammar.first_state  # None until the process has answered
+        self._outcome: Outcome | None = grammar.first_state  # None until the worker has answered
         self._asked_at = 0.0
+        self._token_ids: list[int] = []
+        self._is_alone = system.HAS_FORK
+        self._replay: threading.Thread | None = None  # if it is this that sets the outcome
 
     def advance(self, token_id: int) -> None:
-        """Feeds a token, and returns at once while the process works on the next mask."""
+        """Feeds a token, and returns at once while the worker computes the next mask."""
         if isinstance(self._wait(), str):
             return
         self._connection = self._connection or system.request_worker(self._grammar.connection)
-        self._outcome, self._asked_at = None, time.perf_counter()
+        self._outcome, self._replay, self._asked_at = None, None, time.perf_counter()
+        self._token_ids.append(token_id)
         with contextlib.suppress(ConnectionError):
             self._connection.send(token_id)
 
     def is_ready(self, patience: float) -> bool:
         """Whether the next mask is there. It waits as long as one usually takes, or `patience` seconds."""
-        if self._outcome is not None or not self._connection:
-            return True
-        try:
-            return self._connection.poll(max(patience, self._asked_at + _USUAL_SECONDS - time.perf_counter()))
-        except ConnectionError:  # `state` will say so
-            return True
+        if self._outcome is None:
+            self._receive(max(patience, self._asked_at + _USUAL_SECONDS - time.perf_counter()))
+        return self._outcome is not None
 
     def state(self) -> State:
         """Waits for the state after the latest token. Raises a ValueError if the reply cannot go on."""
@@ -126,10 +136,38 @@ class Matcher:
         return b"" if isinstance(outcome := self._wait(), str) else State(*outcome).forced
 
     def _wait(self) -> Outcome:
-        if self._outcome is None:
-            assert self._connection
-            self._outcome = _received(self._connection, _NO_MASK)
+        while self._outcome is None:
+            self._receive(None)
         return self._outcome
+
+    def _receive(self, seconds: float | None) -> None:
+        """Sets the outcome, if it comes within so long."""
+        if self._replay:
+            self._replay.join(seconds)
+            return
+        assert self._connection
+        try:
+            if seconds is None or self._connection.poll(seconds):
+                self._outcome = self._connection.recv()
+        except (EOFError, ConnectionError):
+            if self._is_alone:
+                self._outcome = _NO_MASK
+            else:
+                self._is_alone, self._replay = True, threading.Thread(target=self._replay_alone, daemon=True)
+                self._replay.start()
+
+    def _replay_alone(self) -> None:
+        outcome: Outcome = _NO_MASK
+        try:
+            self._grammar = self._grammar.compile_again()
+            self._connection = system.request_worker(self._grammar.connection)
+            for token_id in self._token_ids:
+                self._connection.send(token_id)
+                outcome = self._connection.recv()
+        except (ValueError, UnavailableError, EOFError, ConnectionError):
+            outcome = _NO_MASK
+        finally:
+            self._outcome = outcome
 
 
 _KEPT = 4  # compiled constraints; each keeps a process or two

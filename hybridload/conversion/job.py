@@ -8,6 +8,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from os.path import normcase
 from pathlib import Path
 
 from hybridload import system
@@ -80,6 +81,19 @@ def refuse_overwriting(replaced: Iterable[Path], inputs: Iterable[Path], option:
             raise OptionError(message, option=option)
 
 
+def refuse_bad_name(path: Path, option: str) -> None:
+    """Raises if the system would not create a file of that name. `option` is what names it."""
+    if problem := system.naming_problem(path):
+        raise OptionError(f"{path} cannot be written: {problem}. Choose another {option}.", option=option)
+
+
+def refuse_in_use(replaced: Iterable[Path]) -> None:
+    """Raises if a file cannot be replaced as long as some program has it open, as on Windows."""
+    if path := next(filter(system.is_in_use, replaced), None):
+        remedy = "Close the model in the program that uses it, or write to another place."
+        raise WriteError(f"{path} cannot be replaced while it is open. {remedy}", path=path)
+
+
 def _indexed_shards(folder: Path) -> list[Path]:
     """The shards that a folder's index lists, whatever their names; none if loading would refuse the index."""
     try:
@@ -124,8 +138,8 @@ class Conversion:
         if not self.folder.is_dir():
             return []
         stem, suffix = (self.destination.stem, self.destination.suffix) if self.is_gguf else ("model", ".safetensors")
-        weights = re.compile(re.escape(stem) + r"(-\d{5}-of-\d{5,6})?" + re.escape(suffix))
-        found = {path for path in self.folder.iterdir() if weights.fullmatch(path.name)}
+        weights = re.compile(re.escape(normcase(stem)) + r"(-\d{5}-of-\d{5,6})?" + re.escape(normcase(suffix)))
+        found = {path for path in self.folder.iterdir() if weights.fullmatch(normcase(path.name))}
         found |= set(filter(os.path.lexists, (self.folder / file.name for file in self.files)))
         if self.is_gguf and found and self.options.mmproj == NO_TOWER:
             found |= set(filter(os.path.lexists, [self.folder / mmproj_name(self.destination.name)]))
@@ -148,6 +162,7 @@ class Conversion:
         if outdated and not self.options.force:
             message = f"The destination already exists: {listed(outdated, 3)}. To replace it, pass `force` (--force)."
             raise WriteError(message, path=outdated[0])
+        refuse_in_use(outdated)
         return outdated
 
     def check(self) -> None:
@@ -228,6 +243,7 @@ def prepare(source: PathLike, destination: PathLike, options: ConvertSettings) -
     if not isinstance(destination, str | os.PathLike) or destination == "":
         raise OptionError(f"The destination should be a path, not {destination!r}.", option="destination")
     path = user_path(destination)
+    refuse_bad_name(Path(destination), "destination")
     is_gguf = path.suffix.lower() == ".gguf"
     if options.format and is_gguf != (options.format == "gguf"):
         raise OptionError(

@@ -68,7 +68,8 @@ class Staging:
 
     def __init__(self, folder: Path, label: str, *, force: bool = False) -> None:
         """The files will end up in `folder`. `label` tells this destination from others there."""
-        self.folder, self._root, self._force = folder, folder / f".{label[:200]}.partial", force
+        self.folder, self._force = folder, force
+        self._root = system.long_path(folder / f".{label[:200]}.partial", room=len(label) + 100)
         self._new, self._old, self._whole = self._root / "new", self._root / "old", self._root / "whole"
         self._created: list[Path] = []
 
@@ -128,7 +129,7 @@ class Staging:
                 path=self._root,
             )
         else:
-            self._whole.unlink()
+            system.delete(self._whole)
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
@@ -145,14 +146,14 @@ class Staging:
         with _uninterrupted():
             old_names = [str(path.relative_to(self.folder)) for path in outdated]
             if len(names) == 1 and old_names in ([], list(names)):
-                self._staged(names[0]).replace(self.folder / names[0])  # in one step, so that a model is always there
+                system.replace(self._staged(names[0]), self.folder / names[0])  # so that a model is always there
                 return
             journal = _Journal(
                 old={name: _stamp(self.folder / name) for name in sorted(old_names, key=_is_config, reverse=True)},
                 new={name: _stamp(self._staged(name)) for name in sorted(names, key=_is_config)},
             )
             (listing := self._root / "listing").write_text(json.dumps(asdict(journal)))
-            listing.replace(self._whole)
+            system.replace(listing, self._whole)
             self._move_in(journal)
 
     def _move_in(self, journal: _Journal) -> None:
@@ -164,9 +165,9 @@ class Staging:
             is_already_new = name in journal.new and not self._staged(name).exists()
             if os.path.lexists(self.folder / name) and not is_already_new:
                 (self._old / name).parent.mkdir(parents=True, exist_ok=True)
-                (self.folder / name).replace(self._old / name)
+                system.replace(self.folder / name, self._old / name)
         for name in journal.new:
             if self._staged(name).exists():
                 (self.folder / name).parent.mkdir(exist_ok=True)
-                self._staged(name).replace(self.folder / name)
-        self._whole.unlink()
+                system.replace(self._staged(name), self.folder / name)
+        system.delete(self._whole)

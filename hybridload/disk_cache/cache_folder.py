@@ -46,7 +46,7 @@ class CacheFolder:
     """The entries under one `cache_dir`. Any thread may use it. It never touches a file that is not named as ours."""
 
     def __init__(self, cache_dir: Path, cap: int | None = None) -> None:
-        self.path, self._cap = cache_dir.absolute() / "prompt-cache", cap
+        self.path, self._cap = system.long_path(cache_dir.absolute() / "prompt-cache"), cap
 
     def cap(self) -> int:
         """Returns the most bytes that the entries may take: by default 10 GiB, or a tenth of the free space."""
@@ -59,15 +59,15 @@ class CacheFolder:
         """Returns our files, the least recently used first."""
         files = []
         for name in os.listdir(self.path) if self.path.exists() else ():  # noqa: PTH208 - a Path for each is slow
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(FileNotFoundError, PermissionError):  # Windows denies a file that is being deleted
                 is_ours = FILE_NAME.fullmatch(name.removesuffix(_UNFINISHED))
-                if is_ours and stat.S_ISREG((status := os.lstat(f"{self.path}/{name}")).st_mode):
+                if is_ours and stat.S_ISREG((status := os.lstat(f"{self.path}{os.sep}{name}")).st_mode):
                     files.append(CacheFile(status.st_mtime_ns, name, _in_blocks(status.st_size)))
         return sorted(files)
 
     def has(self, secret: bytes) -> bool:
         """Returns whether there is a file for that entry."""
-        return os.path.isfile(f"{self.path}/{file_name(secret)}")  # noqa: PTH113 - never raises
+        return os.path.isfile(f"{self.path}{os.sep}{file_name(secret)}")  # noqa: PTH113 - never raises
 
     def read(self, secret: bytes) -> Bytes | None:
         """Returns an entry's data, or None. A damaged entry is deleted, so that it will be written again."""
@@ -98,19 +98,20 @@ class CacheFolder:
                 self._set_last_use(secret, now - 1000 * index)
 
     def _set_last_use(self, secret: bytes, nanoseconds: int) -> None:
+        follows_links = os.utime not in os.supports_follow_symlinks  # only where it must
         with contextlib.suppress(FileNotFoundError):
-            os.utime(self.path / file_name(secret), ns=(nanoseconds, nanoseconds), follow_symlinks=False)
+            os.utime(self.path / file_name(secret), ns=(nanoseconds, nanoseconds), follow_symlinks=follows_links)
 
     def delete(self, secret: bytes) -> None:
         """Deletes an entry, if there is one."""
-        (self.path / file_name(secret)).unlink(missing_ok=True)
+        system.delete(self.path / file_name(secret))
 
     def clear(self) -> None:
         """Deletes all our files."""
         if self.path.is_dir():
             with self._locked():
                 for each in self.files():
-                    (self.path / each.name).unlink(missing_ok=True)
+                    system.delete(self.path / each.name)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -140,7 +141,7 @@ class CacheFolder:
         excess = sum(each.size for each in files) - room
         for each in files:
             if excess > 0 or each.name.endswith(_UNFINISHED):
-                (self.path / each.name).unlink(missing_ok=True)
+                system.delete(self.path / each.name)
                 excess -= each.size
         return fitting
 
@@ -151,7 +152,7 @@ class CacheFolder:
         try:
             with system.create_private(unfinished) as stream:
                 write_encrypted(stream, secret, pieces)
-            unfinished.replace(path)
+            system.replace(unfinished, path)
         except OSError:
             unfinished.unlink(missing_ok=True)
             raise

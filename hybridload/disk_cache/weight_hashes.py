@@ -7,7 +7,7 @@ copy or a move, that id takes over, and with it its entries. Two records in the 
     version -> the id, the hash so far, and how many bytes that covers
     whole hash -> the id
 
-A small file is simply hashed at every load. So is one on tmpfs, whose times miss some writes.
+A small file is simply hashed at every load. So is one whose times may miss a write, as on tmpfs.
 """
 
 import hashlib
@@ -60,7 +60,7 @@ class HashedFile:
         self._path, version = file.path.absolute(), file.mapping.version()
         self._secret = self.id = hash_of("version of a file", version)
         self._hash, self._hashed = bytes(32), 0
-        self._needs_records = file.size > _SMALL and not system.is_on_tmpfs(self._path)
+        self._needs_records = file.size > _SMALL and not system.may_change_unnoticed(self._path)
         if not self._needs_records:
             self.id, self._hashed = _whole_hash(file), file.size
         elif (record := folder.read(self._secret)) is not None:

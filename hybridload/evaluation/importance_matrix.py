@@ -15,7 +15,7 @@ from hybridload.backends.kv_cache import pages_for
 from hybridload.backends.pipeline import Pipeline
 from hybridload.checkpoint.opened import Checkpoint
 from hybridload.checkpoint.parts import Parts
-from hybridload.conversion.job import refuse_overwriting
+from hybridload.conversion.job import refuse_bad_name, refuse_in_use, refuse_overwriting
 from hybridload.conversion.staging import Staging
 from hybridload.conversion.writing import File, gguf_file, write_file, writing_to
 from hybridload.errors import ComputeError, OptionError, WriteError, printable
@@ -144,6 +144,7 @@ def _check_destination(path: Path, sources: Sequence[Path], force: bool) -> None
     refuse_overwriting([path], sources, "output")
     if os.path.lexists(path) and not force:
         raise WriteError(f"{path} already exists. To replace it, pass --force.", path=path)
+    refuse_in_use([path])
 
 
 @contextlib.contextmanager
@@ -156,6 +157,7 @@ def reserved(path: Path, sources: Sequence[Path], *, force: bool) -> Iterator[Ca
         _check_destination(path, sources, force)  # again, as hours may have passed
         staging.commit([file.name], [])
 
+    refuse_bad_name(path, "output")
     with writing_to(path), Staging(path.parent, path.name, force=force) as staging:
         _check_destination(path, sources, force)
         yield write

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import TypeVar
 
 from hybridload import system
@@ -34,6 +35,9 @@ def choose_gpus(options: LoadOptions) -> list[Gpu]:
         if options.vram:
             log.warning("`vram` is not used, as there is no GPU.")
         return []
+    if system.GPU_OBSTACLE:
+        _warn_of_obstacle()
+        return []
     try:
         names = gpu_names()
     except UnavailableError as error:
@@ -43,6 +47,11 @@ def choose_gpus(options: LoadOptions) -> list[Gpu]:
         options.check_vram_for(len(names), "CUDA sees")
         names = [name for name in names if options.vram_of(name) != 0]
     return _open_working(names)
+
+
+@cache  # once in a process, however many models it plans
+def _warn_of_obstacle() -> None:
+    log.warning("Running on the CPU. %s", system.GPU_OBSTACLE)
 
 
 def _open_working(names: Sequence[str]) -> list[Gpu]:

@@ -138,7 +138,7 @@ class Server(uvicorn.Server):
             _application(pool, access),
             lifespan="off",
             ws="none",
-            loop="asyncio",
+            loop="asyncio:SelectorEventLoop",  # Windows' default logs a traceback for a client that hangs up
             log_config=None,
             log_level="warning",
             access_log=False,

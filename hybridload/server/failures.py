@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_KINDS = {**_KINDS, 404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "api_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_REST_OF_PATH = r"""/[^\s'"`,;:)]*[^\s'"`,;:).]"""
+_FIRST_FOLDER = r"""(?:/|(?:\\\\\?\\)?[A-Za-z]:\\+)[\w.-]{1,50}"""  # after the root, or after a drive
+_REST_OF_PATH = r"""[/\\][^\s'"`,;:)]*[^\s'"`,;:).]"""
 
 
 def log_line(text: str) -> None:
@@ -141,7 +142,7 @@ class Explainer:
         for path in sorted(paths - {os.sep}, key=len, reverse=True):
             message = re.sub(f"{re.escape(path)}({_REST_OF_PATH})?", lambda _: self._name, message)
         return re.sub(
-            rf"(?<![\w#/])(/[\w.-]{{1,50}}){_REST_OF_PATH}",
+            rf"(?<![\w#/])({_FIRST_FOLDER}){_REST_OF_PATH}",
             lambda match: "a file of the server" if Path(match[1]).is_dir() else match[0],
             message,
         )

@@ -1,11 +1,13 @@
 """Groups file names into the sets that may each be one model, and selects among those."""
 
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
+from hybridload import system
 from hybridload.errors import AmbiguousSourceError, FormatError, SourceNotFoundError, listed
 from hybridload.formats import limits
 from hybridload.formats.stored import Format, Header
@@ -123,7 +125,7 @@ def indexed_set(path: Path, name: str, sizes: Mapping[str, int]) -> FileSet:
         raise UnusableIndexError(f"{path} has no weight_map from tensor names to file names.", path=path)
     files = sorted(set(weight_map.values()))
     for file in files:
-        if file.startswith("/") or "\\" in file or "\0" in file or ".." in file.split("/"):
+        if file.startswith("/") or Path(file).drive or "\\" in file or "\0" in file or ".." in file.split("/"):
             raise FormatError.at(path, f"names {file!r}, which is outside its folder. Delete the index.")
     names = [str(PurePosixPath(name).parent / file) for file in files]
     plain = _file_set(names, sizes, format_of(name.removesuffix(INDEX_ENDING)) or "safetensors")
@@ -171,9 +173,10 @@ def byte_split_error(folder: Path | str, names: Iterable[str]) -> FormatError | 
     if not wholes:
         return None
     whole, parts = next(iter(wholes.items()))
+    command = system.command_to_join(parts, f'"{whole}"')
     return FormatError(
         f"{folder} holds {whole} cut into plain pieces ({listed(parts)}), which is not a split GGUF. "
-        f'Join all the pieces first: cat {" ".join(parts)} > "{whole}"',
+        f"Join all the pieces first: {command}",
         path=folder,
     )
 
@@ -242,7 +245,7 @@ def mtp_files(sets: Sequence[FileSet], model: FileSet) -> list[FileSet]:
 def matching(sets: Sequence[FileSet], selector: str) -> list[FileSet]:
     """The sets that a selector matches: by file name, else by quant or format, else by a word in the name."""
     word = re.compile(rf"(?<![a-z0-9]){re.escape(selector)}(?![a-z0-9]|_[a-z0-9]{{1,3}}(?![a-z0-9]))", re.IGNORECASE)
-    exact = [each for each in sets if selector in each.names]
+    exact = [each for each in sets if selector.replace(os.sep, "/") in each.names]
     by_kind = [each for each in sets if selector.upper() in (each.quant, each.format.upper())]
     return exact or by_kind or [each for each in sets if word.search(each.label)]
 

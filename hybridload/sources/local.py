@@ -113,6 +113,7 @@ def at_file(name: str, path: Path) -> Location:
         sizes = _sizes(path.parent, 0)
     except OSError:  # a folder can be closed to listing and still open to reading
         sizes = {}
+    path = next((same for name in sizes if (same := path.with_name(name)) == path), path)  # Windows ignores case
     sizes.setdefault(path.name, 0)
     if piece := filesets.BYTE_SPLIT.fullmatch(path.name):
         sizes = {file: size for file, size in sizes.items() if file.startswith(piece["whole"])}

@@ -1,5 +1,6 @@
 """Finds `ollama:NAME` in Ollama's store, which is only read. Its manifests list layers by their hashes."""
 
+import contextlib
 import difflib
 import glob
 import json
@@ -10,9 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hybridload import system
 from hybridload.errors import FormatError, SourceNotFoundError, UnsupportedError, listed
 from hybridload.formats.text_files import decode_text, read_json, read_stored
-from hybridload.utils import user_path
+from hybridload.utils import PathLike, user_path
 
 PREFIX = "ollama:"
 SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # where Linux's installer keeps it
@@ -36,11 +38,25 @@ class Modelfile:
     projector: Path | None = None  # the vision tower, if it is a layer of its own; its blob may be missing
 
 
+def _chosen_in_app() -> list[str]:
+    """The "Model location" in the settings of Ollama's app for Windows and macOS, if there is one."""
+    if not os.path.isfile(settings := system.data_folder("Ollama") / "db.sqlite"):  # noqa: PTH113 - never raises
+        return []
+    import sqlite3
+
+    address = f"{settings.absolute().as_uri()}?mode=ro"
+    with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(address, uri=True)) as database:
+        return [str(folder) for (folder,) in database.execute("SELECT models FROM settings") if folder]
+    return []
+
+
 def stores() -> list[Path]:
-    """The folders in which Ollama may keep its models."""
-    if chosen := os.environ.get("OLLAMA_MODELS"):
-        return [user_path(chosen)]
-    return [user_path("~/.ollama/models"), SERVICE_STORE]
+    """The folders in which Ollama may keep its models. As in Ollama, the app's choice comes first."""
+    usual: list[PathLike] = ["~/.ollama/models"]
+    if SERVICE_STORE.is_absolute():  # on Windows it is not
+        usual.append(SERVICE_STORE)
+    chosen = os.environ.get("OLLAMA_MODELS")
+    return list(dict.fromkeys(map(user_path, [*_chosen_in_app(), *([chosen] if chosen else usual)])))
 
 
 def _full_name(name: str) -> str:
@@ -55,7 +71,7 @@ def manifests() -> dict[str, Path]:
     found: dict[str, Path] = {}
     for folder in (store / layout for store in stores() for layout in _LAYOUTS):
         for name in sorted(glob.glob("*/*/*/*", root_dir=folder)):  # noqa: PTH207 - Path.glob raises if it may not read
-            found.setdefault(_full_name(":".join(name.rsplit("/", 1))), folder / name)
+            found.setdefault(_full_name(":".join(Path(name).as_posix().rsplit("/", 1))), folder / name)
     return found
 
 

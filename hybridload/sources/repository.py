@@ -1,6 +1,7 @@
 """One commit of a Hub repository. No other module calls huggingface_hub."""
 
 import contextlib
+import re
 import sys
 import threading
 import time
@@ -10,12 +11,14 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import TypeVar
 
+from hybridload import system
 from hybridload.errors import LibraryError, SourceNotFoundError, UnavailableError, blaming_library
 from hybridload.formats import limits
 
 _PATIENCE = 15  # seconds for an answer that is not a download
 _PASSING = (408, 429, 500, 502, 503, 504)  # HTTP statuses after which the same request may well succeed
 _PAUSES = (1, 2)  # seconds between tries for metadata; few, since a cached model can be used instead
+_COMMIT = re.compile("[0-9a-f]{40}")
 Answer = TypeVar("Answer")
 _cache_only = threading.Event()
 _used_commits: dict[tuple[str, str | None], str | None] = {}  # by repository and revision, as the cache may not know
@@ -73,7 +76,7 @@ def snapshots_in_cache() -> list[tuple[str, Path, bool]]:
     with blaming_library("huggingface_hub"), contextlib.suppress(errors.CacheNotFound):
         repositories = [each for each in scan_cache_dir(constants.HF_HUB_CACHE).repos if each.repo_type == "model"]
         return [
-            (repository.repo_id, commit.snapshot_path, "main" in commit.refs)
+            (repository.repo_id, system.long_path(commit.snapshot_path), "main" in commit.refs)
             for repository in sorted(repositories, key=lambda each: each.repo_id.lower())
             for commit in sorted(repository.revisions, key=lambda each: -each.last_modified)
         ]
@@ -135,11 +138,37 @@ class Repository:
         from huggingface_hub import hf_hub_download
 
         with _progress_bars(wanted=progress), self._explained():
+            for name in () if _cache_only.is_set() else names:
+                self._link_if_unchanged(name)
             if not self.cached_snapshot():  # at once, since the branch may move before the last file is here
                 self.record_commit(names[0])
             fetch = partial(hf_hub_download, self.id, revision=self.commit, local_files_only=_cache_only.is_set())
             paths = [Path(fetch(name)) for name in names]
-        return paths[0].parents[names[0].count("/")]
+        return system.long_path(paths[0].parents[names[0].count("/")])
+
+    def _link_if_unchanged(self, name: str) -> None:
+        """Gives this commit a hard link to another commit's file, if the Hub says that they are the same.
+
+        Without symbolic links, as on Windows, the cache has no blobs for commits to share. Any new commit, even to a
+        README, would then download all weights again.
+        """
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+
+        def contents_at(commit: str | None) -> tuple[str | None, int | None]:
+            metadata = get_hf_file_metadata(hf_hub_url(self.id, name, revision=commit), timeout=_PATIENCE)
+            return metadata.etag, metadata.size
+
+        folder = system.long_path(Path(constants.HF_HUB_CACHE, f"models--{self.id.replace('/', '--')}"), room=200)
+        if not _COMMIT.fullmatch(self.commit or "") or (new := folder / f"snapshots/{self.commit}/{name}").exists():
+            return
+        for snapshot in folder.glob("snapshots/*"):
+            if (old := snapshot / name).is_file() and not old.is_symlink():
+                with contextlib.suppress(RefusedError, UnavailableError), self._explained():  # then it is downloaded
+                    etag, size = contents_at(snapshot.name)
+                    if etag and size == old.stat().st_size and (etag, size) == contents_at(self.commit):
+                        new.parent.mkdir(parents=True, exist_ok=True)
+                        new.hardlink_to(old)
+                        return
 
     def record_commit(self, name: str) -> None:
         """Makes this the commit that is used offline. The cache learns that only from a download by branch or tag."""
@@ -206,7 +235,8 @@ class Repository:
 
         revision = (_cache_only.is_set() and _used_commits.get((self.id, self.revision))) or self.revision
         with self._explained(), contextlib.suppress(FileNotFoundError):
-            return Path(snapshot_download(self.id, revision=revision, local_files_only=True, ignore_patterns="*"))
+            snapshot = snapshot_download(self.id, revision=revision, local_files_only=True, ignore_patterns="*")
+            return system.long_path(Path(snapshot))
         return None
 
     def all_cached_snapshots(self) -> list[Path]:

@@ -42,6 +42,13 @@ def _in_ollama(path: PathLike) -> ollama.Modelfile | None:
         raise
 
 
+def split_selector(text: str) -> tuple[str, str]:
+    """Splits PATH:SELECTOR. The colon of a drive is no such colon, nor is one that a folder's name has."""
+    drive, rest = os.path.splitdrive(text)
+    stem, _, tag = rest.rpartition(":")
+    return (drive + stem, tag) if stem and "/" not in tag and os.sep not in tag else (text, "")
+
+
 def parse(path: PathLike, select: str | None = None) -> tuple[Path | str, str | None]:
     """Returns an existing path or a Hub id, and the selector, which may follow either after a colon."""
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
@@ -51,8 +58,8 @@ def parse(path: PathLike, select: str | None = None) -> tuple[Path | str, str | 
         raise OptionError(f"select={select!r} should be a word such as 'Q4_K_M'.", option="select")
     if modelfile := _in_ollama(path):
         return modelfile.weights, None
-    stem, colon, tag = text.rpartition(":")
-    readings = [(text, select), *([(stem, select or tag)] if colon and stem and "/" not in tag else [])]
+    stem, tag = split_selector(text)
+    readings = [(text, select), *([(stem, select or tag)] if stem != text else [])]
     for name, selector in readings:
         if _exists(local_path := user_path(name)):
             return local_path, selector
@@ -80,7 +87,7 @@ def locate(
     found, selector = parse(path, select)
     if isinstance(found, str):
         return hub.fetch_model(found, revision, selector, vet, headers_only=headers_only)
-    if found.name == "config.json":
+    if os.path.normcase(found.name) == "config.json":
         found = found.parent
     if not found.is_dir():
         return local.at_file(str(found), found)

@@ -32,7 +32,7 @@ class StoredModel:
 
 def _subfolders(folder: Path, pattern: str) -> list[Path]:
     """The subfolders that match a pattern; none if the folder is absent or closed."""
-    return [folder / name for name in sorted(glob.glob(f"{pattern}/", root_dir=folder))]  # noqa: PTH207
+    return [user_path(folder / name) for name in sorted(glob.glob(f"{pattern}/", root_dir=folder))]  # noqa: PTH207
 
 
 def _models_in(folder: Path) -> list[FileSet]:

@@ -14,12 +14,16 @@ if sys.platform == "linux":
     from hybridload.system.linux import Linux as _Running
 elif sys.platform == "darwin":
     from hybridload.system.macos import MacOs as _Running
+elif sys.platform == "win32":
+    from hybridload.system.windows import Windows as _Running
 else:
     from hybridload.system.posix import Posix as _Running
 
 running: System = _Running()
 
 KNOWS_AVAILABLE_MEMORY = running.knows_available_memory
+HAS_FORK = running.has_fork
+GPU_OBSTACLE = running.gpu_obstacle
 
 # The machine
 default_threads = running.default_threads
@@ -40,6 +44,11 @@ return_free_memory = running.return_free_memory
 share_one_heap = running.share_one_heap
 
 # Files
+long_path = running.long_path
+naming_problem = running.naming_problem
+is_in_use = running.is_in_use
+replace = running.replace
+delete = running.delete
 start_writeback = running.start_writeback
 lock_folder = running.lock_folder
 open_in_place = running.open_in_place
@@ -48,14 +57,19 @@ create_private = running.create_private
 open_private = running.open_private
 is_own_file = running.is_own_file
 read_once = running.read_once
-is_on_tmpfs = running.is_on_tmpfs
+may_change_unnoticed = running.may_change_unnoticed
 write_back = running.write_back
 open_files_limit = running.open_files_limit
 cache_folder = running.cache_folder
+data_folder = running.data_folder
 load_library = running.load_library
 
 # The terminal
+prepare_terminal = running.prepare_terminal
+is_terminal = running.is_terminal
 has_input = running.has_input
+command_to_join = running.command_to_join
+time_format = running.time_format
 
 # Processes
 at_fork = running.at_fork

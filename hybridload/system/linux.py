@@ -166,7 +166,8 @@ class Linux(Posix):
 
     # Files
 
-    def is_on_tmpfs(self, path: Path) -> bool:
+    def may_change_unnoticed(self, path: Path) -> bool:
+        """A file on tmpfs may."""
         with contextlib.suppress(OSError, AttributeError), path.open("rb") as stream:
             fcntl.fcntl(stream, fcntl.F_GET_SEALS)  # only such files have seals
             return True

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol, TypeVar, cast
@@ -83,6 +83,8 @@ class System(ABC):
     """An operating system. The package offers the methods of the running one as its functions."""
 
     knows_available_memory = True  # or else `available_memory` is a fixed share
+    has_fork = True  # or else the workers of `serve_workers` are threads, and end together
+    gpu_obstacle: str | None = None  # a sentence, if no GPU can be used on this system
 
     # The machine
 
@@ -154,6 +156,26 @@ class System(ABC):
 
     # Files
 
+    def long_path(self, path: Path, room: int = 100) -> Path:
+        """The path, in a form that the system takes even with `room` more characters. A short one stays as it is."""
+        return path
+
+    def naming_problem(self, path: Path) -> str | None:
+        """Why no new file should be given this path, if it has a name that the system would take for something else."""
+        return None
+
+    def is_in_use(self, path: Path) -> bool:
+        """Whether some program has a file open, on a system where that keeps it from being replaced or deleted."""
+        return False
+
+    def replace(self, source: Path, destination: Path) -> None:
+        """Renames a file in one step, over any other. It waits out a program that has either open for a moment."""
+        source.replace(destination)
+
+    def delete(self, path: Path) -> None:
+        """Deletes a file, if there is one. It waits as `replace` does."""
+        path.unlink(missing_ok=True)
+
     def start_writeback(self, stream: BinaryIO, flushed: int) -> int:
         """Has the disk write while we compute, and not all at the end. Returns the `flushed` for the next call."""
         return flushed
@@ -189,8 +211,8 @@ class System(ABC):
         Raises an OSError if the path no longer leads to the file with that (device, inode).
         """
 
-    def is_on_tmpfs(self, path: Path) -> bool:
-        """Whether a file lies in RAM, where a write through a mapping need not change its times."""
+    def may_change_unnoticed(self, path: Path) -> bool:
+        """Whether a write through a mapping may leave a file's times alone, even after `write_back`."""
         return False
 
     def write_back(self, path: Path) -> None:
@@ -206,15 +228,36 @@ class System(ABC):
 
         return platformdirs.user_cache_path(program, appauthor=False)
 
+    def data_folder(self, program: str) -> Path:
+        """Returns the folder where a program keeps this user's data. It need not exist."""
+        import platformdirs
+
+        return platformdirs.user_data_path(program, appauthor=False)
+
     @abstractmethod
     def load_library(self, folder: Path, name: str) -> ctypes.CDLL:
         """Loads a shared library by its bare name, such as "ggml" for libggml.so."""
 
     # The terminal
 
+    def prepare_terminal(self) -> None:
+        """Sets up a command's standard output and error for any character, and its terminal for escape sequences."""
+
+    def is_terminal(self, stream: IO[Any]) -> bool:
+        """Whether a stream is a terminal."""
+        return stream.isatty()
+
     @abstractmethod
     def has_input(self, stream: IO[Any], seconds: float) -> bool:
         """Waits so long for a stream to have data or to end, and says whether it did."""
+
+    def command_to_join(self, pieces: Sequence[str], whole: str) -> str:
+        """The shell command that joins some files into one. All names come quoted."""
+        return f"cat {' '.join(pieces)} > {whole}"
+
+    def time_format(self, form: str) -> str:
+        """Respells a format of glibc's `strftime` for this system's."""
+        return form
 
     # Processes
 

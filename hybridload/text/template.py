@@ -13,6 +13,7 @@ from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
+from hybridload import system
 from hybridload.errors import LibraryError, TemplateError, blaming_library
 from hybridload.formats import limits
 from hybridload.text.control_tokens import BREAK, ControlTokens
@@ -54,7 +55,7 @@ def _to_json(
 
 
 def _strftime_now(form: str) -> str:
-    return datetime.now().strftime(form)
+    return datetime.now().strftime(system.time_format(form))
 
 
 @cache

@@ -63,6 +63,7 @@ def test_an_entry_is_aes_gcm_under_a_key_that_its_name_does_not_give(tmp_path, s
     assert np.array_equal(folder.read(secret(0)), data(0, size))
 
 
+@pytest.mark.posix
 def test_files_are_private_under_any_umask(folder):
     before = os.umask(0)
     try:
@@ -93,6 +94,7 @@ def test_another_versions_entries_are_misses_and_count_against_the_cap(folder, m
     assert (found(folder), len(folder.files())) == ([0, 1], 4)
 
 
+@pytest.mark.posix
 def test_what_is_no_file_of_this_user_is_a_miss(folder, tmp_path, monkeypatch):
     write(folder, 0, 1, 2, 3)
     link, pipe, subfolder = (folder.path / file_name(secret(each)) for each in range(3))
@@ -193,6 +195,7 @@ def touches_files(function):
     return is_of_stream or (function.__module__ in ("posix", "fcntl") and function.__name__ != "fspath")
 
 
+@pytest.mark.posix
 def test_a_writer_may_be_killed_at_any_step(python, tmp_path, request):
     finished = python("-c", KILLED_AT_EVERY_STEP, tmp_path / "cache", cwd=request.path.parent)
     assert finished.returncode == 0, finished.stderr

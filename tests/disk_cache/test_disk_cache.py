@@ -5,7 +5,6 @@ import errno
 import logging
 import math
 import os
-import resource
 import shutil
 import signal
 import tempfile
@@ -299,7 +298,7 @@ def large_files(monkeypatch):
     monkeypatch.setattr(weight_hashes, "_SMALL", 0)
     monkeypatch.setattr(weight_hashes, "_PIECE", 2**15)
     monkeypatch.setattr(background_writer, "_IDLE_SECONDS", 3600)
-    monkeypatch.setattr(system, "is_on_tmpfs", lambda _: False)
+    monkeypatch.setattr(system, "may_change_unnoticed", lambda _: False)
     monkeypatch.setattr(system, "read_once", lambda *given: offsets.append(given[2]) or read_once(*given))
     return offsets
 
@@ -314,6 +313,7 @@ def test_a_file_that_is_patched_in_place_shares_nothing(llama, cached, tmp_path,
 
 
 @pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs a tmpfs")
+@pytest.mark.posix
 def test_a_file_on_tmpfs_that_is_patched_through_a_mapping_shares_nothing(llama, cached, monkeypatch):
     """Such a write changes none of the file's times."""
     monkeypatch.setattr(weight_hashes, "_SMALL", 0)
@@ -409,7 +409,10 @@ def test_a_request_whose_logits_are_not_finite_leaves_nothing(llama, load, folde
     assert folder.files() == []
 
 
+@pytest.mark.posix
 def test_a_write_that_the_system_cuts_short_leaves_nothing(llama, cached, folder, caplog):
+    import resource
+
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, limits[1]))
     try:
@@ -491,6 +494,7 @@ def test_a_reply_that_closing_cuts_short_leaves_its_prompt(tiny, load, family):
 
 
 @pytest.mark.parametrize("is_interrupted", [False, True])
+@pytest.mark.posix
 def test_closing_waits_for_a_slow_disk_until_ctrl_c(llama, load, cached, monkeypatch, is_interrupted):
     """Each entry takes two seconds on the tier's clock."""
     written, write = [], cache_folder.write_encrypted
@@ -526,6 +530,7 @@ def test_closing_frees_the_kv_cache_at_once_and_ends_the_threads(llama, load):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.posix
 def test_a_forked_child_computes_without_the_disk(llama, load, cached):
     cached(llama.folder)
     with load(llama.folder) as model:
@@ -565,6 +570,7 @@ def test_others_go_on_while_a_prompt_is_read(llama, load, cached, monkeypatch):
         assert waiting.result()[0] == 601
 
 
+@pytest.mark.posix
 def test_a_server_finds_its_conversation_again_however_it_was_stopped(llama):
     """It is on by default, and nothing that an entry belongs to differs between processes."""
     messages, lengths, counts = user("hello " * 150), [0], []

@@ -123,6 +123,7 @@ def stopped(process):
         os.killpg(process.pid, signal.SIGCONT)
 
 
+@pytest.mark.posix
 def test_nobody_has_to_wait_for_a_late_mask(started):
     masks = constraint(table := new_table(), regex="ab")
     with stopped(started[0]):
@@ -132,6 +133,7 @@ def test_nobody_has_to_wait_for_a_late_mask(started):
     write(table, masks, "b")
 
 
+@pytest.mark.posix
 def test_processes_that_were_killed_are_started_again_and_all_end_with_their_table(started):
     table = new_table()
     constraint(table, regex="ab")

@@ -76,6 +76,7 @@ def test_a_prompt_reads_each_expert_once_and_spares_what_decoding_needs(tiny, at
         assert reads([9]) == 0
 
 
+@pytest.mark.posix
 def test_a_short_read_names_the_file_and_the_model_recovers(tiny, tmp_path):
     reference = tiny("granitemoe", **WIDE)
     path = shutil.copy(reference.gguf, tmp_path / "experts.gguf")
@@ -130,6 +131,7 @@ def streamed_and_mapped(path, contents, starts, slots):
     return cache, streamed, expected
 
 
+@pytest.mark.posix
 def test_a_failed_read_has_its_file_and_its_reason_as_fields(tmp_path):
     path = tmp_path / os.fsdecode(b"7 experts \xff")
     _, run, _ = streamed_and_mapped(path, small_halves(PAGE + MATRIX_BYTES), [[PAGE] * 3], slots=2)
@@ -139,6 +141,7 @@ def test_a_failed_read_has_its_file_and_its_reason_as_fields(tmp_path):
     assert (failure.value.path, failure.value.reason) == (path, f"it ends before byte {PAGE + MATRIX_BYTES}")
 
 
+@pytest.mark.posix
 def test_a_failed_read_is_not_remembered(tmp_path):
     path, contents = tmp_path / "experts", small_halves(16 * MATRIX_BYTES)
     cache, run, expected = streamed_and_mapped(path, contents, [[i * MATRIX_BYTES] * 3 for i in range(16)], slots=16)

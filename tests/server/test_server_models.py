@@ -34,6 +34,7 @@ def hub(tmp_path, monkeypatch, tiny):
         yield hub
 
 
+@pytest.mark.posix
 def test_models_take_turns_with_their_own_settings_and_find_their_conversations_again(tiny, hub, tmp_path):
     shutil.copy(tiny(seed=1).gguf, tmp_path / "other.gguf")
     (file := tmp_path / "models.toml").write_text('["qwen3.5"]\npath = "other.gguf"\ncontext = 200\nmax-new-tokens = 3')

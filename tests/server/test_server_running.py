@@ -92,6 +92,7 @@ def test_the_key_the_host_check_and_the_size_limit_cover_every_route(command, pa
         assert ask(x_api_key="secret", Content_Length=str(LARGEST_BODY + 1)) == 413
 
 
+@pytest.mark.posix
 def test_sigterm_ends_the_server_cleanly_and_no_prompt_is_logged(tiny):
     with serve_command(tiny().folder) as endpoint:
         endpoint.chat("a private matter", max_tokens=3)

@@ -256,3 +256,18 @@ def test_a_passing_failure_of_the_listing_or_of_a_range_is_tried_again(tiny, hub
     hub.refusals[ending] = status
     with pytest.raises(HybridLoadError, match="The Hub is busy"):
         scan("org/repo", SourceOptions(), headers_only=True)
+
+
+def test_without_symbolic_links_a_new_commit_downloads_only_what_has_changed(tiny, hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_SYMLINKS", True)
+    tiny().copy(hub.repo)
+    hybridload.open("org/repo").close()
+    hub.downloads.clear()
+    edit_json(hub.repo / "generation_config.json", temperature=0.25)
+    hybridload.open("org/repo").close()
+    assert hub.downloads == ["generation_config.json"]
+
+    weights = hub.repo / "model.safetensors"
+    weights.write_bytes(changed := weights.read_bytes()[:-2] + b"ab")  # of the same size
+    with hybridload.open("org/repo") as checkpoint:
+        assert checkpoint["output.weight"].files[0].read_bytes() == changed

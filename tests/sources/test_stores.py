@@ -1,8 +1,10 @@
 """Models that other programs have downloaded: `ollama:NAME` and `hybridload list`."""
 
+import contextlib
 import hashlib
 import json
 import shutil
+import sqlite3
 
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ from support.sources import companion
 from support.tiny import assert_close, edit_json, errors
 
 import hybridload
-from hybridload import HybridLoadError
+from hybridload import HybridLoadError, system
 from hybridload.sources import ollama
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -25,8 +27,10 @@ SHORT = {"max_new_tokens": 8, "ignore_eos": True}
 
 @pytest.fixture
 def home(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    for name in ("OLLAMA_MODELS", "LLAMA_CACHE", "XDG_CACHE_HOME"):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("LOCALAPPDATA", str(tmp_path / "AppData/Local"))
+    for name in ("OLLAMA_MODELS", "LLAMA_CACHE", "XDG_CACHE_HOME", "XDG_DATA_HOME"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(ollama, "SERVICE_STORE", tmp_path / "service")
     return tmp_path
@@ -48,6 +52,18 @@ def test_a_name_is_found_as_ollama_finds_it_and_the_store_is_only_read(tiny, hom
     monkeypatch.setenv("OLLAMA_MODELS", str(home / "service"))
     with pytest.raises(FileNotFoundError, match="is not in Ollama's store"):
         hybridload.load("ollama:tiny")
+
+
+def test_the_location_that_was_chosen_in_its_app_comes_first(tiny, home, monkeypatch):
+    pull(home / "Modelle für Ollama", model=tiny().gguf)
+    pull(home / "other", model="no model")
+    monkeypatch.setenv("OLLAMA_MODELS", str(home / "other"))
+    settings = placed(system.data_folder("Ollama") / "db.sqlite")
+    with contextlib.closing(sqlite3.connect(settings, isolation_level=None)) as database:
+        database.execute("CREATE TABLE settings AS SELECT 1 AS id, ? AS models", [str(home / "Modelle für Ollama")])
+    assert ollama.find("ollama:tiny").weights.read_bytes() == tiny().gguf.read_bytes()
+    settings.write_text("no database")
+    assert ollama.find("ollama:tiny").weights.read_text() == "no model"
 
 
 def test_a_folder_called_ollama_still_takes_a_selector(tiny, home, monkeypatch):

@@ -7,6 +7,7 @@ import os
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
@@ -79,7 +80,8 @@ class Hub(ThreadingHTTPServer):
         if revision in self._commits:
             return revision, self._commits[revision]
         folder = self._root / repo_id / revision
-        files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+        paths = filter(Path.is_file, folder.rglob("*"))
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
         commit = hashlib.sha1(b"".join(name.encode() + files[name] for name in sorted(files))).hexdigest()
         self._commits[commit] = files
         return commit, files
