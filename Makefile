@@ -10,7 +10,7 @@ LLAMA_CPP := $(shell grep '^llama_cpp_python==' constraints.txt)
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: chat test test-slow test-install test-lm-eval test-granite test-embeddings test-smolvlm test-server test-cluster lint format sanitize fuzz test-neon test-old-cpu test-numa kernels clean
-.PHONY: wheel-windows test-windows
+.PHONY: wheel-windows test-windows wheels wheels-linux wheels-windows
 
 chat: kernels
 	@$(BIN)/hybridload chat $(or $(MODEL),--quant Q8_0)
@@ -160,6 +160,40 @@ test-windows: $(VENV)/dev kernels
 	dpkg --status $(FOR_WINE) > /dev/null 2>&1 || { $(APT_GET) update && $(APT_GET) install $(FOR_WINE); }
 	$(MAKE) wheel-windows
 	$(BIN)/python tests/on_wine.py $(ARGS)
+
+# What a release would publish, in dist/. The wheels for 3.12 use the stable ABI, and so serve all later Pythons too.
+# It needs Linux on x86-64, and what `wheel-windows` needs. Only the bindings are compiled again for each Python.
+WHEEL_PYTHONS := 3.10 3.11 3.12
+MANYLINUX := $(abspath build/manylinux)
+MANYLINUX_CXX ?= $(MANYLINUX)/bin/x86_64-conda-linux-gnu-g++
+
+# A stem such as linux-64/3.12
+build/pythons/%:
+	$(CONDA_CREATE) --platform $(*D) --prefix $(abspath $@) python=$(*F)
+
+# GCC for glibc 2.17. Its file of specs would have each library look for others in this folder.
+$(MANYLINUX):
+	$(CONDA_CREATE) --prefix $@ gxx_impl_linux-64=12 sysroot_linux-64=2.17 patchelf
+	rm $@/lib/gcc/*/*/specs
+
+wheels:
+	rm -rf dist
+	$(MAKE) wheels-linux
+	$(MAKE) wheels-windows
+
+# The C++ library is linked in, since systems of that age have an older one.
+wheels-linux: $(VENV)/core $(MANYLINUX) $(WHEEL_PYTHONS:%=build/pythons/linux-64/%)
+	HYBRIDLOAD_CUDA=1 $(BIN)/python tools/cuda_toolkit.py > $(VENV)/nvcc.txt
+	$(INSTALL) auditwheel --requirement $(VENV)/nvcc.txt
+	rm -rf build/unaudited
+	export HYBRIDLOAD_CUDA=1 CXX="$(MANYLINUX_CXX)" LDFLAGS="-s -static-libstdc++ -Wl,--exclude-libs,ALL" \
+		NVCC_APPEND_FLAGS="-ccbin=$(MANYLINUX_CXX) -Xcompiler=-s,-static-libstdc++" \
+		$(foreach each,$(WHEEL_PYTHONS),&& $(call build_wheel,build/pythons/linux-64/$(each),build/unaudited))
+	PATH="$(MANYLINUX)/bin:$$PATH" $(BIN)/auditwheel repair --plat manylinux_2_17_x86_64 --wheel-dir dist build/unaudited/*
+
+wheels-windows: $(VENV)/core $(WHEEL_PYTHONS:%=build/pythons/win-64/%)
+	export CXX="$(WINDOWS_CXX)" \
+		$(foreach each,$(WHEEL_PYTHONS),&& $(call build_wheel,build/pythons/win-64/$(each),dist))
 
 # Compiles only what has changed.
 kernels: $(VENV)/core
