@@ -10,7 +10,7 @@ LLAMA_CPP := $(shell grep '^llama_cpp_python==' constraints.txt)
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: chat test test-slow test-install test-lm-eval test-granite test-embeddings test-smolvlm test-server test-cluster lint format sanitize fuzz test-neon test-old-cpu test-numa kernels clean
-.PHONY: wheel-windows test-windows wheels wheels-linux wheels-windows
+.PHONY: wheel-windows test-windows wheels wheels-linux wheels-windows test-wheels
 
 chat: kernels
 	@$(BIN)/hybridload chat $(or $(MODEL),--quant Q8_0)
@@ -167,9 +167,10 @@ WHEEL_PYTHONS := 3.10 3.11 3.12
 MANYLINUX := $(abspath build/manylinux)
 MANYLINUX_CXX ?= $(MANYLINUX)/bin/x86_64-conda-linux-gnu-g++
 
-# A stem such as linux-64/3.12
+# A stem such as linux-64/3.12. Installed here, a Windows Python gets a lib/ too, which Wine would take for its Lib/.
 build/pythons/%:
 	$(CONDA_CREATE) --platform $(*D) --prefix $(abspath $@) python=$(*F)
+	$(if $(filter win-64,$(*D)),rm -rf $@/lib)
 
 # GCC for glibc 2.17. Its file of specs would have each library look for others in this folder.
 $(MANYLINUX):
@@ -194,6 +195,12 @@ wheels-linux: $(VENV)/core $(MANYLINUX) $(WHEEL_PYTHONS:%=build/pythons/linux-64
 wheels-windows: $(VENV)/core $(WHEEL_PYTHONS:%=build/pythons/win-64/%)
 	export CXX="$(WINDOWS_CXX)" \
 		$(foreach each,$(WHEEL_PYTHONS),&& $(call build_wheel,build/pythons/win-64/$(each),dist))
+
+# Installs each wheel in dist/ where there is no compiler, and chats. It needs what `test-windows` needs.
+TESTED_PYTHONS := $(foreach each,$(WHEEL_PYTHONS) 3.14,build/pythons/linux-64/$(each) build/pythons/win-64/$(each))
+
+test-wheels: $(VENV)/dev $(MANYLINUX) $(TESTED_PYTHONS)
+	$(BIN)/python -m pytest tests/released_wheels.py $(ARGS)
 
 # Compiles only what has changed.
 kernels: $(VENV)/core

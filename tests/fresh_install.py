@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import subprocess
-import venv
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +15,7 @@ import sentencepiece
 import tokenizers
 import transformers
 from support import ROOT
+from support.environments import CHAT, Environment
 from support.rewriting import GgufContents, edited_gguf
 from support.tiny import edit_json
 from support.vocabularies import (
@@ -31,26 +32,8 @@ from support.vocabularies import (
 
 import hybridload
 
-QUESTION = "Answer briefly: what is the capital of France?"
 
-
-class Installed:
-    def __init__(self, folder):
-        self.folder = folder
-        hidden = ("PYTHONPATH", "PIP_CONSTRAINT", "VIRTUAL_ENV")
-        self.settings = {name: value for name, value in os.environ.items() if name not in hidden}
-
-    def attempt(self, program, *arguments, input=""):
-        command = [self.folder / "venv/bin" / program, *arguments]
-        return subprocess.run(
-            command, input=input, cwd=self.folder, env=self.settings, capture_output=True, text=True, timeout=600
-        )
-
-    def run(self, *command, input=""):
-        result = self.attempt(*command, input=input)
-        assert result.returncode == 0, result.stderr
-        return result.stdout
-
+class Installed(Environment):
     def evaluate(self, expression, path, texts=()):
         """The expression sees `texts`, and the `tokenizer` at `path`. A deprecated call is an error."""
         program = (
@@ -72,8 +55,7 @@ class Installed:
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     (wheel,) = ROOT.glob("build/wheel/*.whl")
-    environment = Installed(tmp_path_factory.mktemp("installed"))
-    venv.create(environment.folder / "venv", with_pip=True, symlinks=True)
+    environment = Installed(sys.executable, tmp_path_factory.mktemp("installed"))
     environment.run("pip", "install", wheel)
     yield environment
     shutil.rmtree(environment.folder)
@@ -96,7 +78,7 @@ def test_it_has_the_gpu_back_end_which_needs_no_cuda_library(installed):
 def test_a_real_model_chats_from_its_folder_and_from_a_gguf(installed, smol):
     path = installed.convert(smol, installed.folder / "smol.gguf", "--type", "Q8_0")
     for model in (smol, path):
-        assert "Paris" in installed.run("hybridload", "chat", model, "-p", QUESTION, "--temperature", "0", "-n", "30")
+        assert "Paris" in installed.run("hybridload", "chat", model, *CHAT)
     theirs = transformers.AutoTokenizer.from_pretrained(smol)
     assert installed.encode(smol, TEXTS) == installed.encode(path, TEXTS) == [theirs.encode(text) for text in TEXTS]
 
