@@ -21,7 +21,7 @@ from hybridload.loading.other_machines import OtherMachines
 from hybridload.options import LoadOptions
 from hybridload.planning.best_plan import plan_for
 from hybridload.planning.budgets import GpuMemory
-from hybridload.planning.footprint import WeightSizes, weight_sizes
+from hybridload.planning.footprint import DraftMemory, WeightSizes, weight_sizes
 from hybridload.planning.machine_shares import Hardware, plan_on_machines
 from hybridload.planning.plan import Plan
 from hybridload.quantization.in_memory import as_if_quantized
@@ -80,12 +80,12 @@ def _quant_notes(quant: str, parts: Parts, size: int, plan: Plan) -> list[str]:
     return notes
 
 
-def _draft_note(weights: WeightSizes, plan: Plan) -> str:
+def _draft_note(draft: DraftMemory, plan: Plan) -> str:
+    weights, cache = draft.weights, " and its KV cache" if draft.programs[0].states else ""
     on_gpu = "on the GPU" if plan.stages[-1].has_draft else "in RAM, but not on the GPU"
     return (
         f"The draft fits {on_gpu if plan.stages[-1].gpu else 'in RAM'}. The plan includes its "
-        f"{format_size(weights.dense + weights.experts)} of weights and its KV cache; "
-        "the estimate of speed is without it."
+        f"{format_size(weights.dense + weights.experts)} of weights{cache}; the estimate of speed is without it."
     )
 
 
@@ -154,6 +154,6 @@ class Forecaster:
         if isinstance(spec.head, Pooler):
             return Forecast(plan, None, [spec.head.summary, *notes], adapted.spec)
         if opened:
-            notes.append(_draft_note(draft.memory(with_gpu=False).weights, plan) if draft else _NO_ROOM_FOR_MTP)
+            notes.append(_draft_note(draft.memory(with_gpu=False), plan) if draft else _NO_ROOM_FOR_MTP)
         decode = estimate_decode(weights, plan, self.bandwidths)
         return Forecast(plan, decode, notes, adapted.spec, draft.aux_layers if draft else ())

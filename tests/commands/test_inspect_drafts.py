@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support.assistant import build_assistant
 from support.converting import command
 from support.eagle_head import EagleHead
 from support.mock_hub import serving_hub
@@ -19,7 +20,7 @@ def report_of(path, *flags, ram="1G"):
     return json.loads(result.stdout[result.stdout.index("{") :])
 
 
-@pytest.mark.parametrize("kind", ["model", "eagle3", "mtp"])
+@pytest.mark.parametrize("kind", ["model", "eagle3", "assistant", "mtp"])
 def test_the_plan_is_that_of_loading_and_no_weights_are_downloaded(tiny, tmp_path, monkeypatch, kind):
     with serving_hub(tmp_path, monkeypatch) as hub:
         target, draft, on_hub = tiny(**DEEP).folder, hub.repo, "org/repo"
@@ -28,6 +29,9 @@ def test_the_plan_is_that_of_loading_and_no_weights_are_downloaded(tiny, tmp_pat
         elif kind == "eagle3":
             hub.repo.rmdir()
             EagleHead.random().save(hub.repo)
+        elif kind == "assistant":
+            target = tiny("gemma4_e2b").folder
+            build_assistant(tiny("gemma4_e2b"), hub.repo)
         else:
             folder = with_mtp(tiny, "glm4_moe", tmp_path / "hf")
             (whole,) = hybridload.convert(folder, tmp_path / "whole.gguf", threads=1)
@@ -39,7 +43,8 @@ def test_the_plan_is_that_of_loading_and_no_weights_are_downloaded(tiny, tmp_pat
         report = report_of(target, "--draft", on_hub)
         assert report["problems"] == []
         assert set(hub.downloads) <= {"config.json"}
-        assert any(note.startswith("The draft fits in RAM.") for note in report["notes"])
+        (note,) = (each for each in report["notes"] if each.startswith("The draft fits in RAM."))
+        assert ("its KV cache" in note) == (kind != "assistant")
         assert report["plan"]["ram"]["dense"] > report_of(target, "--draft", "none")["plan"]["ram"]["dense"]
         with hybridload.load(target, draft=draft, threads=1, device="cpu", ram="1G") as model:
             assert report["plan"] == model.plan.as_dict()
