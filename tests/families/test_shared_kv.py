@@ -5,9 +5,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.adapters import adapted, module_names
-from support.drafting import GREEDY
+from support.drafting import GREEDY, WatchedHead
+from support.eagle_head import EagleHead
 from support.feeding import backend_of, fed, logits_of
 from support.gpus import vram_for
+from support.releases import RELEASES
 from support.rewriting import edited_gguf, edited_safetensors
 from support.tiny import LONG_IDS, TOKEN_IDS, assert_close
 
@@ -15,6 +17,7 @@ import hybridload
 from hybridload.architecture.decoder import record_decoder
 from hybridload.backends.interface import Span
 from hybridload.backends.layerwise import LayerwisePasses
+from hybridload.checkpoint.identity import from_config
 from hybridload.program import operations as ops
 
 PROMPTS = [TOKEN_IDS[:5], TOKEN_IDS[7:30], TOKEN_IDS[:1], TOKEN_IDS[30:]]
@@ -46,6 +49,27 @@ def test_tokens_without_logits_stop_after_the_last_layer_that_writes(reference):
         operations = record_decoder(checkpoint.parts.spec, checkpoint.parts.table).operations
     steps = [getattr(each, "stores", "drop") for each in operations if isinstance(each, ops.Attend | ops.KeepLogitRows)]
     assert steps == [True, True, True, "drop", False, False, False]
+
+
+def test_e4b_shares_the_caches_of_its_layers_22_and_23():
+    text = RELEASES["gemma4_e2b"]["text_config"] | {"hidden_size": 2560, "intermediate_size": 10_240}
+    text |= {"num_hidden_layers": 42, "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 7}
+    text |= {"num_key_value_heads": 2, "num_kv_shared_layers": 18, "use_double_wide_mlp": False}
+    identity = from_config(RELEASES["gemma4_e2b"] | {"text_config": text}, "config.json")
+    assert identity.findings == []
+    read = [state.layer for index, layer in enumerate(identity.spec.layers) for state in layer.states(index)]
+    assert read == [*range(24), *[22, 22, 22, 22, 22, 23] * 3]
+
+
+@pytest.mark.slow
+def test_all_tokens_go_on_to_the_layers_that_an_eagle3_head_reads(reference, tmp_path, monkeypatch):
+    head, prompt = EagleHead.random(eagle_aux_hidden_state_layer_ids=(layers := [1, 4, 5])), TOKEN_IDS[:12]
+    with hybridload.load(reference.folder, draft="none", threads=1) as model:
+        expected = model.generate(prompt, **GREEDY | {"max_new_tokens": 6}).token_ids
+    with hybridload.load(reference.folder, draft=head.save(tmp_path / "head"), threads=1) as model:
+        (watched := WatchedHead(model, monkeypatch)).generate(prompt, expected)
+    for tokens, draft_tokens, logits in watched.rounds:
+        assert_close(logits, head.logits(reference.reference, tokens, draft_tokens, layers))
 
 
 def test_the_tokens_that_go_on_keep_their_positions(reference, device):

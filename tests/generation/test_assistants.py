@@ -9,7 +9,7 @@ from support.converting import convert
 from support.drafting import GREEDY, WatchedHead, draft_of, fix_draft_length
 from support.feeding import backend_of
 from support.releases import RELEASES
-from support.tiny import TOKEN_IDS, assert_close, edit_json
+from support.tiny import LONG_IDS, ROUNDED, TOKEN_IDS, UNROUNDED, assert_close, edit_json
 
 import hybridload
 from hybridload.checkpoint.identity import from_config
@@ -42,6 +42,25 @@ def assert_drafts_agree(target, assistant, path, monkeypatch, expected_from=None
 
 def test_its_logits_are_those_of_transformers(pair, device, monkeypatch):
     assert_drafts_agree(*pair, pair[1].folder, monkeypatch, device=device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kv_type", "bound"), [("F16", UNROUNDED), ("Q8_0", ROUNDED)])
+def test_it_reads_a_ring_that_has_gone_round_and_come_back_from_disk(tiny, pair, monkeypatch, tmp_path, kv_type, bound):
+    target, assistant = tiny("gemma4_e2b", max_position_embeddings=2**17), pair[1]
+    earlier, options = (LONG_IDS * 2)[:1700], {"device": "cpu", "threads": 1, "parallel": 1, "kv_type": kv_type}
+    prompt = [*earlier, 5, 6, 7]
+    with hybridload.load(target.folder, draft="none", **options) as model:
+        expected = model.generate(prompt, **GREEDY | {"max_new_tokens": 8}).token_ids
+    options |= {"draft": assistant.folder, "cache_dir": tmp_path}
+    with hybridload.load(target.folder, **options) as model:
+        assert backend_of(model).states.state_bytes
+        model.generate(earlier, max_new_tokens=1)
+    with hybridload.load(target.folder, **options) as model:
+        watched = WatchedHead(model, monkeypatch)
+        assert watched.generate(prompt, expected).stats.cached_tokens == len(earlier)
+    tokens, draft_tokens, logits = watched.rounds[0]
+    assert_close(logits, assistant_logits(assistant.reference, target, tokens, draft_tokens), bound)
 
 
 @pytest.mark.slow
