@@ -21,7 +21,11 @@ import hybridload
 FOLDER = ROOT / "build/windows"
 FROM_LINUX = FOLDER / "from-linux"
 FOR_TESTS = ("pytest", "openai", "anthropic", "jsonschema", "hypothesis", "safetensors")
-SUBJECTS = [f"tests/{each}" for each in ("windows",)]
+SUBJECTS = (
+    *("tests/windows", "tests/disk_cache", "tests/memory/test_disk_streaming.py"),
+    *("tests/sources/test_hub.py", "tests/sources/test_stores.py", "tests/generation/test_constraint_limits.py"),
+    *("tests/server/test_server_running.py", "tests/server/test_server_constraints.py"),
+)
 
 
 def prepare_smol():

@@ -220,6 +220,7 @@ print(max(sizes))
 """
 
 
+@pytest.mark.posix
 def test_two_processes_stay_under_one_cap(tmp_path, request):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": request.path.parent}
     rivals = [subprocess.Popen([sys.executable, "-c", RIVAL, tmp_path, first], **pipes) for first in "05"]

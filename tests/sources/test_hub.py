@@ -225,6 +225,7 @@ def test_garbage_is_collected_during_a_download(tiny, hub):
     assert collecting == [True]
 
 
+@pytest.mark.posix
 def test_the_deep_check_compares_the_hubs_hash(tiny, hub, tmp_path):
     shutil.copy(tiny().gguf, hub.repo)
     assert command("inspect", "org/repo", "--deep").exit_code == 0

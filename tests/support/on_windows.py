@@ -60,6 +60,11 @@ class StandInFinder:
         module.set_num_threads = lambda _: None
 
 
+class NoReference:
+    def __getattr__(self, name):
+        pytest.skip("it needs transformers' model")
+
+
 def from_linux(family, **changes):
     """The folder in which Linux has put a tiny model, as "hf", and its own logits for it."""
     order = json.dumps([family, changes], sort_keys=True)
@@ -77,7 +82,7 @@ def _build(family, root, **changes):
     from support.tiny import TinyModel
 
     folder = shutil.copytree(from_linux(family, **changes) / "hf", root / "hf")
-    return TinyModel(Path(folder), StandIn("transformers", (), {}))
+    return TinyModel(Path(folder), NoReference())
 
 
 def _refuse_link(target, link, *_, **__):

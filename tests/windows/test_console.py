@@ -7,6 +7,7 @@ import json
 import msvcrt
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -16,14 +17,22 @@ from ctypes.wintypes import DWORD, HANDLE
 
 import pytest
 from support.on_windows import FROM_LINUX
-from support.serving import PATIENCE, Endpoint, wait_until
+from support.serving import Endpoint, wait_until
 
 from hybridload import system
 
 TEXT = "Grüße, Ωμέγα, привет"  # no code page has them all
 HYBRIDLOAD = [sys.executable, "-m", "hybridload"]
-CTRL_C, CTRL_D = "\x03", "\x04"
+PATIENCE = 180  # seconds
+CTRL_D = "\x04"
 PSEUDOCONSOLE, WITH_ATTRIBUTES = HANDLE(0x20016), 0x80000  # an attribute of a new process, and the flag for those
+# It connects a command to the console, which Wine 8 does not do for a pseudoconsole's first process.
+SHELL = """
+import os, signal, subprocess, sys
+signal.signal(signal.SIGINT, lambda *_: None)
+keys, output, screen = (os.open(name, os.O_RDWR) for name in ("CONIN$", sys.argv[1], "CONOUT$"))
+sys.exit(subprocess.call(sys.argv[2:], stdin=keys, stdout=output, stderr=screen))
+"""
 kernel32 = ctypes.windll.kernel32
 
 
@@ -40,7 +49,7 @@ class Console:
         (its_input, self._keys), (screen, its_output) = os.pipe(), os.pipe()
         self._console, self._output = HANDLE(), bytearray()
         handles = (HANDLE(msvcrt.get_osfhandle(each)) for each in (its_input, its_output))
-        assert not kernel32.CreatePseudoConsole(200 | 50 << 16, *handles, 0, byref(self._console))
+        assert not kernel32.CreatePseudoConsole(1000 | 10 << 16, *handles, 0, byref(self._console))
         threading.Thread(target=self._read, args=[screen], daemon=True).start()
         attributes, process = ctypes.create_string_buffer(256), (HANDLE * 3)()
         assert kernel32.InitializeProcThreadAttributeList(attributes, 1, 0, byref(ctypes.c_size_t(256)))
@@ -72,6 +81,16 @@ class Console:
     def type(self, text):
         os.write(self._keys, text.encode())
 
+    def press_ctrl_c(self):
+        """Joins the console to send its processes the event, as Wine 8 makes none of a key in a pseudoconsole."""
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        kernel32.FreeConsole()
+        assert kernel32.AttachConsole(kernel32.GetProcessId(HANDLE(self._process)))
+        os.kill(0, signal.CTRL_C_EVENT)
+        time.sleep(1)  # until our own has come
+        kernel32.FreeConsole()
+        signal.signal(signal.SIGINT, handler)
+
     def status(self):
         _winapi.WaitForSingleObject(self._process, 1000 * PATIENCE)
         return _winapi.GetExitCodeProcess(self._process)
@@ -81,9 +100,9 @@ class Console:
         kernel32.ClosePseudoConsole(self._console)
 
 
-def in_console(*arguments, redirection=""):
-    command = subprocess.list2cmdline([*HYBRIDLOAD, *map(str, arguments)])
-    return contextlib.closing(Console(f'cmd /s /c "{command} {redirection}"' if redirection else command))
+def in_console(*arguments, output="CONOUT$"):
+    command = [sys.executable, "-c", SHELL, output, *HYBRIDLOAD, *arguments]
+    return contextlib.closing(Console(subprocess.list2cmdline(map(str, command))))
 
 
 def test_a_chat_takes_and_shows_any_character_and_ctrl_c_stops_only_the_reply(tmp_path):
@@ -92,8 +111,8 @@ def test_a_chat_takes_and_shows_any_character_and_ctrl_c_stops_only_the_reply(tm
         console.wait_for("Type a message")
         console.type("Καλημέρα\r")
         console.wait_for(TEXT)
-        console.type(CTRL_C)
-        console.wait_for(r"prefill[^>]*>")
+        console.press_ctrl_c()
+        console.wait_for("Stopped")
         console.type(f'/save "{tmp_path}\\größe.json"\r')
         console.wait_for("Saved 2 messages")
         console.type(CTRL_D)
@@ -103,7 +122,8 @@ def test_a_chat_takes_and_shows_any_character_and_ctrl_c_stops_only_the_reply(tm
 
 
 def test_a_chat_at_the_keyboard_can_write_its_replies_to_a_file(tiny, tmp_path):
-    with in_console("chat", tiny().gguf, "--regex", "a reply", redirection=f"> {tmp_path}\\out") as console:
+    (tmp_path / "out").touch()
+    with in_console("chat", tiny().gguf, "--regex", "a reply", output=tmp_path / "out") as console:
         console.wait_for("Type a message")
         console.type("Hello\r/exit\r")
         assert console.status() == 0, console.text
@@ -116,7 +136,7 @@ def test_ctrl_c_ends_the_server_quietly_and_the_next_finds_its_prompt_cache():
         with in_console("serve", FROM_LINUX / "smol.gguf", "--port", 0, "--threads", 1) as console:
             usage = Endpoint(console.wait_for(r"http://\S+/v1")[0]).chat("hello " * 300, max_tokens=1).usage
             cached.append(usage.prompt_tokens_details.cached_tokens)
-            console.type(CTRL_C)
+            console.press_ctrl_c()
             assert console.status() == 0
             assert "Traceback" not in console.text
     assert cached[0] == 0 and cached[1] >= 256
@@ -125,7 +145,7 @@ def test_ctrl_c_ends_the_server_quietly_and_the_next_finds_its_prompt_cache():
 def test_ctrl_c_leaves_nothing_of_a_conversion(tmp_path):
     with in_console("convert", FROM_LINUX / "smol", tmp_path / "a.gguf", "--type", "Q8_0", "--threads", 1) as console:
         wait_until(lambda: any(tmp_path.rglob("*.unfinished")))
-        console.type(CTRL_C)
+        console.press_ctrl_c()
         assert console.status() == 130
     assert not list(tmp_path.iterdir())
 

@@ -102,11 +102,11 @@ def test_a_child_that_dies_or_hangs_is_an_error():
 def test_a_grammars_processes_end_once_they_are_dropped(monkeypatch):
     started, start = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(start(*a, **k)) or started[-1])
-    compiler = Compiler([b"a", b"b"], [])
+    compiler = Compiler([bytes([byte]) for byte in range(256)], [])
     started[0].kill()  # as the system may, when it is short of memory
     started[0].wait()
-    grammar = compiler.compiled('start: "ab"')
-    assert grammar.first_state.mask[0] == 1
+    grammar = compiler.compiled("start: /[ab]+/")
+    assert int.from_bytes(grammar.first_state.mask, "little") == 3 << ord("a")
     wait_until(lambda: len(started) == 3)  # the spare, too
     del compiler, grammar
     assert [process.wait(60) for process in started[1:]] == [0, 0]
