@@ -4,6 +4,7 @@ A test is skipped when it first calls a missing library, or makes a symbolic lin
 The tiny models are built on Linux: a test leaves an order in a folder, and waits there for the model.
 """
 
+import _winapi
 import hashlib
 import importlib.machinery
 import json
@@ -95,6 +96,8 @@ def pytest_collection_modifyitems(config, items):
 
     tiny.build, StandIn.have_tests_begun = _build, True
     os.symlink = _refuse_link
+    # Linux's size, as tests leave a server's log unread. Windows' 4 KiB would soon stop that server.
+    _winapi.CreatePipe = lambda attributes, _, create=_winapi.CreatePipe: create(attributes, 2**16)
 
 
 sys.meta_path.insert(0, StandInFinder())
