@@ -11,8 +11,8 @@ from support.environments import CHAT, Environment
 
 PYTHONS = ROOT / "build/pythons"
 WHEEL_TAGS = {"3.10": "cp310-cp310", "3.11": "cp311-cp311", "3.12": "cp312-abi3", "3.14": "cp312-abi3"}
-# shutil calls it from Python 3.12 on, and Wine 8 lacks it.
-WITHOUT_COPY_FILE_2 = "import _winapi; vars(_winapi).pop('CopyFile2', None)"
+# From Python 3.12 on, shutil and platform make calls that Wine 8 lacks. Without these two, they take other ways.
+FOR_WINE = "import sys, _winapi; vars(_winapi).pop('CopyFile2', None); sys.modules['_wmi'] = None"
 
 
 def wheel_for(version, platform):
@@ -47,8 +47,9 @@ def test_glibc_2_17_has_every_symbol_but_pythons(extension, tmp_path):
 @pytest.mark.parametrize("version", WHEEL_TAGS)
 def test_windows_chats_under_wine(version, smol, tmp_path):
     python = PYTHONS / "win-64" / version
-    (python / "Lib/sitecustomize.py").write_text(WITHOUT_COPY_FILE_2)
-    programs = wine.install(python, version, [wheel_for(version, "win_amd64")], "released")
+    (python / "Lib/sitecustomize.py").write_text(FOR_WINE)
+    backports = ["tomli", "exceptiongroup"] if version == "3.10" else []  # pip downloads by its own Python's markers
+    programs = wine.install(python, version, [wheel_for(version, "win_amd64"), *backports], "released")
     model = shutil.copytree(smol, tmp_path / "smol")  # without the Hub's links
     assert "Paris" in wine.run(programs / "hybridload.exe", "chat", f"Z:{model}", *CHAT)
     shutil.rmtree(tmp_path)
