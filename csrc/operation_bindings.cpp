@@ -62,13 +62,17 @@ void make_state(State* state, int number, const std::string& kv_type, int ring, 
 }
 
 void make_block_rule(BlockRule* rule, int block, int kernel, int stride, int first_blocks,
-                     int local_blocks, int top_k, int coarsening, int dense_until) {
+                     int local_blocks, int top_k, int coarsening, int dense_until,
+                     bool by_products) {
   require(stride > 0 && kPage % stride == 0 && block >= stride && block % stride == 0 &&
               kernel >= stride && kernel % stride == 0 && first_blocks >= 0 && local_blocks > 0 &&
               top_k >= 0 && coarsening > 0 &&
               dense_until / block >= int64_t{first_blocks} + local_blocks + top_k,
           "a misshapen rule for blocks");
-  *rule = {block, kernel, stride, first_blocks, local_blocks, top_k, coarsening, dense_until};
+  require(!by_products || (kernel == 1 && !first_blocks && kPage % block == 0),
+          "blocks of this shape cannot be scored by products");
+  *rule = {block, kernel,     stride,      first_blocks, local_blocks,
+           top_k, coarsening, dense_until, by_products};
 }
 
 void bind_field_types(nb::module_& module) {
@@ -102,7 +106,8 @@ void bind_field_types(nb::module_& module) {
            "ratio"_a = 1);
   nb::class_<BlockRule>(module, "BlockRule")
       .def("__init__", make_block_rule, nb::kw_only(), "block"_a, "kernel"_a, "stride"_a,
-           "first_blocks"_a, "local_blocks"_a, "top_k"_a, "coarsening"_a, "dense_until"_a);
+           "first_blocks"_a, "local_blocks"_a, "top_k"_a, "coarsening"_a, "dense_until"_a,
+           "by_products"_a);
 }
 
 }  // namespace

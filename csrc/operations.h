@@ -110,8 +110,8 @@ struct SelectBlocks {
   HL_RECORD(SelectBlocks, queries, keys, scale, rule, state, selection)
   void check() const {
     require(queries.heads % keys.heads == 0 && queries.width == keys.width &&
-                selection.heads == keys.heads && selection.width > rule.blocks() &&
-                state.ratio == rule.stride && !state.window,
+                selection.heads == (rule.by_products ? queries : keys).heads &&
+                selection.width > rule.blocks() && state.ratio == rule.stride && !state.window,
             "a misshapen indexer");
   }
 };

@@ -119,15 +119,16 @@ struct Candidates {
   }
 };
 
-// InfLLM v2's choice of blocks, as hybridload/blocks/indexers.py describes it.
+// The choice of blocks in block-sparse attention, as hybridload/program/settings.py describes it.
 //
 // A compressed key is cached as the entry that its last position completes. A selection has a head
-// for each key head: how many positions the token sees, and then their blocks in ascending order.
+// for each KV head: how many positions the token sees, and then their blocks in ascending order.
 struct BlockRule {
   int block, kernel, stride;  // positions
   int first_blocks, local_blocks, top_k;
   int coarsening;  // compressed keys in a coarse one
   int dense_until;
+  bool by_products;  // each query head chooses alone, by its largest product with a block's keys
 
   constexpr int blocks() const { return first_blocks + top_k + local_blocks; }
   constexpr int entries_at(int position) const { return (position + 1) / stride; }

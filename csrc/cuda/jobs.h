@@ -200,13 +200,14 @@ struct BlockIndexing {
   KvCache keys;
   const Token* tokens;
   float* selections;  // the first token's, in the activations
-  float* scores;      // [tokens, key heads, query heads of one + 1, most_entries]
+  float* scores;      // [tokens, key heads, query heads of one + its selections, most_entries]
   int heads, stride, selection_step, most_entries;
   BlockRule rule;
 
   constexpr int group() const { return heads / keys.heads; }
+  constexpr int rows() const { return group() + (rule.by_products ? group() : 1); }
   constexpr float* scores_of(int token, int key_head) const {
-    return scores + (int64_t{token} * keys.heads + key_head) * (group() + 1) * most_entries;
+    return scores + (int64_t{token} * keys.heads + key_head) * rows() * most_entries;
   }
 };
 

@@ -275,18 +275,19 @@ void Program::add(const op::SelectBlocks& op) {
   job.heads = use_as_input(op.queries).heads;
   job.stride = scratch_.row_floats;
   job.selection_step = op.selection.step;
-  job.most_entries = scratch_.index_entries / (job.heads + job.keys.heads);
   job.rule = op.rule;
+  const int most_entries = scratch_.index_entries / (job.keys.heads * job.rows());
   check_cache(job.keys, op.state);
-  check_scores(job.rule.stride, job.most_entries);
-  steps_.push_back([this, op, job](Pass& pass) mutable {
+  check_scores(job.rule.stride, most_entries);
+  steps_.push_back([this, op, job, most_entries](Pass& pass) mutable {
     uint16_t* queries = pass.scratch_at<uint16_t>(pass.layout.inputs);
     job.keys.page_tables = tables_in(pass);
     job.scores = pass.scratch_at<float>(pass.layout.scores);
     pass.row(row::ToCache{op.keys, job.keys});
     if (job.rule.dense_until / kPage >= page_tables_.width) return;
     pass.row(row::ToQueries{op.queries, op.scale, queries, job.keys.width});
-    in_rounds(pass, 1, [&] {
+    job.most_entries = room_for_scores(pass, job.rule.stride, most_entries);
+    in_rounds(pass, most_entries / job.most_entries, [&] {
       job.queries = queries + int64_t{pass.first_row} * job.heads * job.keys.width;
       job.tokens = pass.token_table();
       job.selections = pass.at(op.selection);

@@ -90,6 +90,21 @@ def kinds_of_layers(config: Config, name: str, kinds: Sequence[str], kind_at: Ca
     return named if len(named) == count and not unknown else implied
 
 
+def flags_by_layer(config: Config, name: str, count: int, usual: Callable[[int], bool]) -> list[bool]:
+    """Reads a list that has a 0 or a 1 for each of `count` layers. Without it, `usual(layer)` says."""
+    flags = config.items(name, int)
+    fits = len(flags) == count and set(flags) <= {0, 1}
+    config.require(fits or not flags, f"has {count} layers, but {name} is not a 0 or a 1 for each")
+    return [bool(flags[index]) if fits else usual(index) for index in range(count)]
+
+
+def sparse_layers(config: Config, usual: Callable[[int], bool]) -> list[bool]:
+    """Reads which layers have experts: from mlp_layer_types, or from moe_layer_freq as a list."""
+    flags = flags_by_layer(config, "moe_layer_freq", layer_count(config), usual)
+    kinds = kinds_of_layers(config, "mlp_layer_types", ("dense", "sparse"), flags.__getitem__)
+    return [kind == "sparse" for kind in kinds]
+
+
 def layer_types(config: Config, other: str, is_other: Callable[[int], bool]) -> list[str]:
     """Reads each layer's kind of attention: "full_attention" or `other`."""
     return kinds_of_layers(config, "layer_types", ("full_attention", other), is_other)
@@ -101,11 +116,17 @@ def feed_forward(config: Config, width: int | None = None, gating: Gating | None
     return FeedForward(width or config.integer("intermediate_size"), gating, config.flag("mlp_bias"))
 
 
-def experts(config: Config, width_field: str, *, renormalize: bool, gating: Gating | None = None) -> Experts:
-    """Reads routed experts with a plain softmax router, and no shared expert."""
+def expert_counts(config: Config) -> tuple[int, int]:
+    """Reads how many routed experts a layer has, and how many of them a token uses."""
     count = config.integer(config.spelling(*EXPERT_COUNT), most=limits.EXPERTS)
     top_k = config.integer("num_experts_per_tok")
     config.require(top_k <= count, f"chooses {top_k} of only {count} experts")
+    return count, top_k
+
+
+def experts(config: Config, width_field: str, *, renormalize: bool, gating: Gating | None = None) -> Experts:
+    """Reads routed experts with a plain softmax router, and no shared expert."""
+    count, top_k = expert_counts(config)
     expert = replace(feed_forward(config, config.integer(width_field), gating), bias=False)
     return Experts(count, expert, Router(top_k, renormalize))
 

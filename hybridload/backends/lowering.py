@@ -9,7 +9,7 @@ from hybridload import _native
 from hybridload.backends.kv_cache import StateLayout
 from hybridload.checkpoint.parts import Parts
 from hybridload.program.operations import Operation, Taps, Vector
-from hybridload.program.settings import Gating, InfLlm
+from hybridload.program.settings import BlockRule, Gating
 from hybridload.program.slots import Slot
 from hybridload.schema.rope import Rope
 from hybridload.schema.states import KvState, RecurrentState, State
@@ -36,19 +36,6 @@ def native_gating(gating: Gating) -> _native.Gating:
 def gather(x: Slot, columns: NDArray[np.integer[Any]], output: Slot) -> _native.Operation:
     """Returns an operation that copies those columns of x, for a matrix that is stored out of order."""
     return _native.Operation.Gather(native(x), columns.astype(np.int32), native(output))
-
-
-def _block_rule(rule: InfLlm) -> _native.BlockRule:
-    return _native.BlockRule(
-        block=rule.block_size,
-        kernel=rule.kernel_size,
-        stride=rule.kernel_stride,
-        first_blocks=rule.init_blocks,
-        local_blocks=rule.local_blocks,
-        top_k=rule.scored_blocks,
-        coarsening=rule.coarsening,
-        dense_until=rule.dense_until,
-    )
 
 
 def _native_state(number: int, state: State, layout: StateLayout) -> _native.State:
@@ -87,8 +74,8 @@ class Lowering:
                 return self.states[value]
             case Gating():
                 return native_gating(value)
-            case InfLlm():
-                return _block_rule(value)
+            case BlockRule():
+                return _native.BlockRule(**vars(value))
             case str():
                 return _ENUMS[name][value]
         return value

@@ -51,7 +51,7 @@ class GpuSizes:
 def _product_inputs(operation: Operation) -> list[tuple[int, int]]:
     """The heads and the width of each value that is rounded for a product."""
     match operation:
-        case ops.Attend(queries=x) | ops.Select(queries=x):
+        case ops.Attend(queries=x) | ops.Select(queries=x) | ops.SelectBlocks(queries=x):
             return [(x.heads, x.width)]
         case ops.AttendBidirectional(queries=queries, keys=keys, values=values):
             return [(queries.heads + 2 * keys.heads, max(keys.width, values.width))]
@@ -73,8 +73,8 @@ def _selection_scores(operation: Operation, context: int) -> int:
     match operation:
         case ops.Select():
             return context // operation.state.ratio + 1
-        case ops.SelectBlocks():  # a row for each query head, and one for each group's sum
-            return (context // operation.state.ratio + 1) * (operation.queries.heads + operation.keys.heads)
+        case ops.SelectBlocks():  # a row for each query head, and one for each choice's scores
+            return (context // operation.state.ratio + 1) * (operation.queries.heads + operation.selection.heads)
     return 0
 
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hybridload.blocks.base import Block, Component, LayerScope
-from hybridload.blocks.indexers import SELECTION, BlockIndexer, LightningIndexer
+from hybridload.blocks.indexers import SELECTION, BlockIndexer, LightningIndexer, MsaIndexer
 from hybridload.blocks.temperature import Ssmax, Temperature
 from hybridload.program.operations import Attend
-from hybridload.program.settings import InfLlm
+from hybridload.program.settings import BlockRule, InfLlm
 from hybridload.program.slots import Slot
 from hybridload.schema.rope import Rope
-from hybridload.schema.rows import LayerRows, joined, rotary_pairs
+from hybridload.schema.rows import LayerRows, interleaved, joined, rotary_pairs
 from hybridload.schema.states import KvState
 from hybridload.schema.table import UNCHANGED, Transform
 
@@ -33,14 +33,17 @@ class Attention(Block):
     sinks: bool = False
     gated: bool = False  # each query head is followed by a gate for that head's output
     head_gates: bool = False  # a matrix of its own gives one gate for each head's output
+    v_head_dim: int = 0  # 0 if it is head_dim
+    value_scale: float = 1.0
     value_norm: bool = False  # without weights
     values_from_keys: bool = False  # as they are before their norm and RoPE
     temperature: Temperature | None = None
-    indexer: BlockIndexer | None = None
+    indexer: BlockIndexer | MsaIndexer | None = None
     infllm: InfLlm | None = None
     causal: bool = True  # otherwise each token sees its whole sequence, which must be in one pass
     given_angles: int = 0  # the pairs of a head that are rotated by ANGLES, which an encoder's stem fills
     angle_groups: int = 1  # the equal pieces of a head that each have their pairs within them
+    qkv_shards: int = 1  # the tensor-parallel shards of a fused qkv_proj in safetensors, each with its own Q, K and V
     lends_kv: bool = False  # to later layers; see `SharedAttention`
 
     def lent_kv(self, layer: int) -> dict[str, int]:
@@ -63,9 +66,21 @@ class Attention(Block):
     def table_size(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
+    @property
+    def value_dim(self) -> int:
+        """The width of each head's values."""
+        return self.v_head_dim or self.head_dim
+
+    @property
+    def block_rule(self) -> BlockRule | None:
+        """How it selects blocks, if it is block-sparse."""
+        selector = self.indexer or self.infllm
+        return selector.rule if selector else None
+
     def cache(self, layer: int) -> KvState:
         """The layer's KV cache."""
-        return KvState(layer, self.kv_heads, self.head_dim, self.head_dim, self.window, is_gathered=bool(self.indexer))
+        is_gathered = bool(self.indexer) and not self.block_rule
+        return KvState(layer, self.kv_heads, self.head_dim, self.value_dim, self.window, is_gathered=is_gathered)
 
     def states(self, layer: int) -> tuple[KvState, ...]:
         if not self.causal:
@@ -78,17 +93,19 @@ class Attention(Block):
         heads = {"q": self.heads * (2 if self.gated else 1), "k": self.kv_heads, "v": self.kv_heads}
         if self.values_from_keys:
             del heads["v"]
+        sizes = {x: count * (self.value_dim if x == "v" else width) for x, count in heads.items()}
+        in_shards = interleaved([*sizes.values()], self.qkv_shards) if self.qkv_shards > 1 else UNCHANGED
         kinds = {"weight": rows.hidden, "bias": 0} if self.bias else {"weight": rows.hidden}
         for kind, columns in kinds.items():
             permuted = naming.permuted_qk and (kind == "weight" or naming.permuted_qk_bias)
             orders = [rotary_pairs(heads[x], width) if permuted and x != "v" else UNCHANGED for x in heads]
             parts = [
-                rows.row(f"attn_{x}.{kind}", f"self_attn.{x}_proj.{kind}", heads[x] * width, columns, order)
+                rows.row(f"attn_{x}.{kind}", f"self_attn.{x}_proj.{kind}", sizes[x], columns, order)
                 for x, order in zip(heads, orders)
             ]
-            rows.store("hf", f"self_attn.qkv_proj.{kind}", parts, usual=naming.fused)
-            rows.store("gguf", f"attn_qkv.{kind}", parts, joined(parts, orders), usual=naming.fused)
-        rows.linear("attn_output", "self_attn.o_proj", rows.hidden, self.heads * width, self.output_bias)
+            rows.store("hf", f"self_attn.qkv_proj.{kind}", parts, in_shards, usual=naming.fused)
+            rows.store("gguf", f"attn_qkv.{kind}", parts, joined(parts, orders), usual=naming.fused or naming.gguf_qkv)
+        rows.linear("attn_output", "self_attn.o_proj", rows.hidden, self.heads * self.value_dim, self.output_bias)
         if self.head_gates:
             rows.linear("attn_gate", "self_attn.g_proj", self.heads, rows.hidden)
         if self.qk_norm:
@@ -100,7 +117,7 @@ class Attention(Block):
             rows.row("attn_sinks.weight", "self_attn.sinks", self.heads)
 
     def forward(self, scope: LayerScope, x: Slot) -> Slot:
-        ops, head_dim, rule = scope.ops, self.head_dim, self.infllm
+        ops, head_dim, infllm = scope.ops, self.head_dim, self.infllm
         selection = self.indexer.select(scope, x) if self.indexer else None
         names = ["attn_q", "attn_k", *["attn_v"] * (not self.values_from_keys), *["attn_gate"] * self.head_gates]
         products = dict(zip(names, scope.linear(x, *names)))
@@ -113,22 +130,24 @@ class Attention(Block):
             queries, keys = scope.norm(queries, "attn_q_norm"), scope.norm(keys, "attn_k_norm")
         if self.value_norm:
             values = ops.rms_norm(values, None, scope.epsilon)
-        if rule and rule.use_nope:
-            selection = self._select_blocks(scope, rule, queries, keys, None)
+        if self.value_scale != 1:
+            ops.affine(values, self.value_scale)
+        if infllm and infllm.use_nope:
+            selection = self._select_blocks(scope, infllm, queries, keys, None)
         if self.rope:
             scope.rope(self.rope, queries, keys)
         if self.given_angles:
             self._rotate_by_given(scope, queries, keys)
         if self.temperature:
             self.temperature.apply(scope, queries)
-        if rule and not rule.use_nope:
-            selection = self._select_blocks(scope, rule, queries, keys, values)
+        if infllm and not infllm.use_nope:
+            selection = self._select_blocks(scope, infllm, queries, keys, values)
         for value, name in zip((keys, values), self.lent_kv(scope.layer)) if self.lends_kv else ():
             ops.copy(value, scope.carried[name].split(self.kv_heads))
         if self.causal:
             state = self.cache(scope.layer)
             sinks = scope.vector("attn_sinks.weight") if self.sinks else None
-            mixed = ops.allocate(self.heads, head_dim)
+            mixed, rule = ops.allocate(self.heads, self.value_dim), self.block_rule
             ops.emit(Attend(state, queries, keys, values, self.scale, mixed, sinks, selection, rule, ahead=scope.ahead))
         else:
             mixed = ops.attend_both_ways(queries, keys, values, self.scale)
@@ -145,10 +164,10 @@ class Attention(Block):
             for value in values:
                 scope.ops.rope(value.columns(2 * start, 2 * (start + pairs)), angles, interleaved=False)
 
-    def _select_blocks(self, scope: LayerScope, rule: InfLlm, queries: Slot, keys: Slot, values: Slot | None) -> Slot:
+    def _select_blocks(self, scope: LayerScope, infllm: InfLlm, queries: Slot, keys: Slot, values: Slot | None) -> Slot:
         cache = self.cache(scope.layer)
-        compressed = scope.ops.compress_keys(rule.source_keys(cache), keys, values, rule)
-        return scope.ops.select_blocks(rule.compressed_keys(cache), queries, compressed, self.scale, rule)
+        compressed = scope.ops.compress_keys(infllm.source_keys(cache), keys, values, infllm.rule)
+        return scope.ops.select_blocks(infllm.compressed_keys(cache), queries, compressed, self.scale, infllm.rule)
 
 
 def _lent_keys(state: KvState) -> str:

@@ -1,8 +1,8 @@
 """Indexers, which select the few positions that sparse attention sees.
 
 Each caches a small key for every *entry*: a position, or `ratio` of them pooled. A token scores the entries with the
-sum over its heads of weight * relu(query · key), and takes the `top_k` best. Positive factors that all of a token's
-scores have in common are left out.
+sum over its heads of weight * relu(query · key), and takes the `top_k` best. Only `MsaIndexer` scores in another way.
+Positive factors that all of a token's scores have in common are left out.
 """
 
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from hybridload.blocks.base import Component, LayerNorm, LayerScope
 from hybridload.blocks.temperature import Ssmax
 from hybridload.program.operations import Center, Select
+from hybridload.program.settings import BlockRule
 from hybridload.program.slots import Slot
 from hybridload.schema.rope import Rope
 from hybridload.schema.rows import LayerRows
@@ -31,6 +32,11 @@ class Indexer(Component):
     @property
     def ropes(self) -> tuple[Rope, ...]:
         return (self.rope,) if self.rope else ()
+
+    @property
+    def rule(self) -> BlockRule | None:
+        """How it selects blocks for each KV head; None if it selects the same positions for all."""
+        return None
 
     @property
     def selection_width(self) -> int:
@@ -126,3 +132,37 @@ class BlockIndexer(Indexer):
             keys = scope.ops.pool(pool_state(scope.layer, self.head_dim, "index"), keys, self.ratio, self.head_dim)
         queries, keys = scope.norm(queries.split(self.heads), "indexer.q_norm"), scope.norm(keys, "indexer.k_norm")
         return self._best_positions(scope, queries, keys, None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MsaIndexer(Indexer):
+    """The indexer of MiniMax Sparse Attention (MSA). Each of its heads selects `top_k` blocks for one KV head.
+
+    A block's score is the largest product of the head's query with the keys in it.
+    """
+
+    block: int  # positions
+    local_blocks: int  # the latest ones, which are always among the `top_k`
+
+    @property
+    def rule(self) -> BlockRule:
+        return BlockRule(
+            block=self.block,
+            local_blocks=self.local_blocks,
+            top_k=self.top_k - self.local_blocks,
+            dense_until=self.top_k * self.block,
+            by_products=True,
+        )
+
+    def add_tensors(self, rows: LayerRows) -> None:
+        for x, heads in (("q", self.heads), ("k", 1)):
+            rows.linear(f"indexer.{x}_proj", f"self_attn.indexer.{x}_proj", heads * self.head_dim, rows.hidden)
+            rows.norm(f"indexer.{x}_norm", f"self_attn.indexer.{x}_norm", self.head_dim)
+
+    def select(self, scope: LayerScope, x: Slot) -> Slot:
+        """Records the choice of the blocks that a token sees."""
+        queries, keys = scope.linear(x, "indexer.q_proj", "indexer.k_proj")
+        queries, keys = scope.norm(queries.split(self.heads), "indexer.q_norm"), scope.norm(keys, "indexer.k_norm")
+        if self.rope:
+            scope.rope(self.rope, queries, keys)
+        return scope.ops.select_blocks(self.keys(scope.layer), queries, keys, 1.0, self.rule)

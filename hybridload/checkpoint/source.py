@@ -26,7 +26,7 @@ _WITHOUT_MODEL = ("layers.", "embed_tokens.", "norm.")
 _BARE_EMBEDDINGS = ("embed.weight", "tok_embeddings.weight")  # DeepSeek's and Mistral's own names have no "model."
 _OTHER_MODALITIES = re.compile(
     r"(model\.)?(vision_tower|vision_model|vision_embedder|visual|multi_modal_projector|mm_projector"
-    r"|connector|linear_proj|audio_tower|embed_vision|embed_audio)\."
+    r"|connector|linear_proj|audio_tower|embed_vision|embed_audio|patch_merge_mlp|audio_encoder|speech_embeddings)\."
     r"|vision\.|aligner\.|image_"  # DeepSeek-V4's
     r"|vit_large_projector\."  # Step's
     r"|(vision_encoder|vision_language_adapter|patch_merger|pre_mm_projector_norm)\."  # in Mistral's own names

@@ -18,13 +18,13 @@ _SPARSE_KEY = "attention.sparse."  # our own; llama.cpp ignores these, and atten
 _MOST_BLOCKS, _MOST_SEEN = 2**16, 2**24  # a selection counts positions in a float
 
 
-def _shape_problem(rule: InfLlm) -> str | None:
-    if any(size & (size - 1) for size in (rule.kernel_stride, rule.block_size)):
+def _shape_problem(infllm: InfLlm) -> str | None:
+    if any(size & (size - 1) for size in (infllm.kernel_stride, infllm.block_size)):
         return "kernel_stride and block_size are not both powers of two"
-    if rule.kernel_size % rule.kernel_stride or rule.block_size % rule.kernel_stride:
+    if infllm.kernel_size % infllm.kernel_stride or infllm.block_size % infllm.kernel_stride:
         return "kernel_stride does not divide both kernel_size and block_size"
-    if rule.blocks > _MOST_BLOCKS or rule.blocks * rule.block_size > _MOST_SEEN:
-        return f"window and top blocks come to {rule.blocks:,} blocks of {rule.block_size:,}, which is too many"
+    if (blocks := infllm.rule.blocks) > _MOST_BLOCKS or blocks * infllm.block_size > _MOST_SEEN:
+        return f"window and top blocks come to {blocks:,} blocks of {infllm.block_size:,}, which is too many"
     return None
 
 
@@ -32,7 +32,7 @@ def _infllm(config: Config) -> InfLlm | None:
     if not config.has("sparse_config"):
         return None
     fields, usual = config.section(config.block("sparse_config")), InfLlm()
-    rule = InfLlm(
+    infllm = InfLlm(
         kernel_size=fields.integer("kernel_size", usual.kernel_size, most=4096),
         kernel_stride=fields.integer("kernel_stride", usual.kernel_stride, most=256),
         block_size=fields.integer("block_size", usual.block_size),
@@ -43,15 +43,15 @@ def _infllm(config: Config) -> InfLlm | None:
         use_nope=fields.flag("use_nope", usual.use_nope),
         use_compress_lse=fields.flag("use_compress_lse", usual.use_compress_lse),
     )
-    problem = _shape_problem(rule)
+    problem = _shape_problem(infllm)
     config.require(not problem, f"has a sparse_config whose {problem}")
     if unknown := sorted(fields.values.keys() - fields.asked):
         config.warn(f"{config.origin} has unknown fields in sparse_config, which are ignored: {listed(unknown)}.")
     config.note(
-        f"By its sparse_config, attention is dense for {rule.dense_until:,} tokens, and then sees {rule.blocks:,} "
-        f"blocks of {rule.block_size:,}, unless sparse=False (--no-sparse)."
+        f"By its sparse_config, attention is dense for {infllm.rule.dense_until:,} tokens, and then sees "
+        f"{infllm.rule.blocks:,} blocks of {infllm.block_size:,}, unless sparse=False (--no-sparse)."
     )
-    return rule
+    return infllm
 
 
 def _describe(config: Config) -> Spec:

@@ -6,6 +6,7 @@ from hybridload.architecture import readers
 from hybridload.architecture.family import Family, Fields, GgufFields
 from hybridload.architecture.spec import Layer, Spec
 from hybridload.architecture.tensors import build_table
+from hybridload.blocks.attention import Attention
 from hybridload.families.deepseek import SIGMOID
 from hybridload.families.llama import MIXTRAL_NAMES
 from hybridload.schema.config import Config
@@ -25,17 +26,22 @@ _FIXED = {
 }
 
 
-def _describe(config: Config) -> Spec:
-    for name, value in _FIXED.items():
-        config.only(name, value)
-    config.only("attn_type_list", [1] * len(config.items("attn_type_list", int)))  # 0 is MiniMax-M1's linear attention
+def partly_rotated_attention(config: Config) -> Attention:
+    """Reads attention whose RoPE spans rotary_dim values of each head."""
     config.refuse("sliding_window")
     rope, width = rope_parameters(config), readers.head_width(config)
     if rotary := config.integer("rotary_dim", 0, most=width):
         rope.setdefault("partial_rotary_factor", rotary_share(rotary, width))
         share = config.section(rope).number("partial_rotary_factor")
         config.require(int(share * width) == rotary, f"has rotary_dim = {rotary}, but partial_rotary_factor = {share}")
-    attention = replace(readers.attention(config, rope), qk_norm="whole")
+    return readers.attention(config, rope)
+
+
+def _describe(config: Config) -> Spec:
+    for name, value in _FIXED.items():
+        config.only(name, value)
+    config.only("attn_type_list", [1] * len(config.items("attn_type_list", int)))  # 0 is MiniMax-M1's linear attention
+    attention = replace(partly_rotated_attention(config), qk_norm="whole")
     experts = readers.experts(config, "intermediate_size", renormalize=True)
     router = replace(experts.router, scoring="sigmoid", choice_bias=True)
     return readers.uniform(config, Layer.of(attention, replace(experts, router=router)))

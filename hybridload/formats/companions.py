@@ -24,6 +24,7 @@ _ACTIVATION_SCALES = (
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
 )
 _BLOCK = 32  # columns that the kernels decode together
+_MOST_SHARDS = 64
 
 
 @lru_cache
@@ -32,6 +33,21 @@ def _block(length: int, scales: int, declared: int | None) -> int | None:
     exact = length // scales if scales and length % scales == 0 else None
     options = (length, declared, 128, exact)
     return next((size for size in options if size and math.ceil(length / size) == scales), None)
+
+
+@lru_cache
+def _sharded_blocks(rows: int, scales: int, block: int) -> tuple[int, tuple[int, ...]] | None:
+    """Finds the blocks of a matrix whose tensor-parallel shards were quantized one by one, as MiMo's attention was.
+
+    Each shard then ends in a partial block, which shows as more scales than the whole would have. Returns the size of
+    smaller blocks that are all alike, and for each of those the number of the scale.
+    """
+    for shards in range(2, min(scales, _MOST_SHARDS) + 1):
+        length, own = rows // shards, scales // shards
+        if rows % shards == scales % shards == 0 and own == math.ceil(length / block) > 1 and length % block:
+            size = math.gcd(length, block)
+            return size, tuple(row // length * own + row % length // block for row in range(0, rows, size))
+    return None
 
 
 def _scales(weight: StoredTensor, scale: StoredTensor, block: tuple[int | None, int | None]) -> Scales | None:
@@ -45,11 +61,16 @@ def _scales(weight: StoredTensor, scale: StoredTensor, block: tuple[int | None, 
     if list(grid[:-2]) != leading:
         return None
     block_rows, block_columns = _block(rows, grid[-2], block[0]), _block(columns, grid[-1], block[1])
+    stored_rows: tuple[int, ...] = ()
+    if block[0] and block_rows != block[0] and not leading:
+        block_rows, stored_rows = _sharded_blocks(rows, grid[-2], block[0]) or (block_rows, ())
     if not (block_rows and block_columns):
         return None
     if grid[-1] > 1 and (block_columns % 32 or not weight.type.name.startswith(("F8", "F4"))):
         return None
-    return Scales(scale if grid == scale.shape else scale.reshaped(*grid), block_rows, block_columns)
+    return Scales(
+        scale if grid == scale.shape else scale.reshaped(*grid), block_rows, block_columns, stored_rows=stored_rows
+    )
 
 
 def _declared_block(settings: Settings) -> tuple[int | None, int | None]:
@@ -242,8 +263,8 @@ class _Joiner:
         if not (weight := self.tensors.get(base)) or weight.scales:
             return
         scale = self.tensors[name]
-        # DeepSeek-V4's experts have two FP4 values in each I8, and so an exponent for every 16 of those.
-        is_fp4 = (weight.type.name, scale.type.name) == ("I8", "F8_E8M0") and len(scale.shape) == 2
+        # DeepSeek-V4's and MiMo's experts have two FP4 values in each byte, and so an exponent for every 16 bytes.
+        is_fp4 = (weight.type.name, scale.type.name) in (("I8", "F8_E8M0"), ("U8", "U8")) and len(scale.shape) == 2
         if is_fp4 and weight.shape == (scale.shape[0], 16 * scale.shape[1]):
             weight = replace(weight, shape=(scale.shape[0], 32 * scale.shape[1]), type=TYPES["F4_E2M1"])
         self._attach(base, weight, scale)

@@ -23,7 +23,7 @@ _FOREIGN_TELLTALES = {
 _TELLTALES = (*_FOUR_BIT_TELLTALES, *_FOREIGN_TELLTALES, ".scales")
 _METHODS = {"gptq": "GPTQ", "awq": "AWQ", "hqq": "HQQ", "exl2": "EXL2", "exl3": "EXL3"}
 _WITH_TELLTALES = (*_METHODS, "bitsandbytes", "auto-round")  # weights without any are not quantized in these ways
-_MAY_BE_PLAIN_FP8 = ("fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors", "modelopt", "modelopt_mixed")
+_MAY_BE_PLAIN_FP8 = ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "compressed-tensors", "modelopt", "modelopt_mixed")
 _COMPRESSED_FORMATS = (
     *("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized"),
     *("float-quantized", "naive-quantized", "mixed-precision", "dense"),
@@ -171,7 +171,9 @@ def foreign_scheme(settings: Settings, names: Collection[str]) -> str | None:
             return f"{name} {variant}"
     if _has(found, ".qweight") and method not in ("gptq", "awq"):
         return "AWQ or GPTQ, but without its quantization_config"
-    if _has(found, ".weight_packed") and not (method == "compressed-tensors" and section(settings, "config_groups")):
+    is_compressed = method == "compressed-tensors" and section(settings, "config_groups")
+    has_packed_experts = settings.get("moe_quant_format") == "nvfp4-pack-quantized"  # MiniMax's, beside MXFP8
+    if _has(found, ".weight_packed") and not (is_compressed or has_packed_experts):
         return "compressed-tensors, but without its quantization_config"
     return next((scheme for ending, scheme in _FOREIGN_TELLTALES.items() if _has(found, ending)), None)
 

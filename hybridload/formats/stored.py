@@ -135,6 +135,7 @@ class Scales(NamedTuple):
     groups: ColumnGroups | None = None
     global_scale: "StoredTensor | None" = None  # one more factor, for the whole matrix
     divides: bool = False  # the global scale does
+    stored_rows: tuple[int, ...] = ()  # for each block of rows, the row of `tensor` with its scales, if not its own
 
     @property
     def tensors(self) -> list["StoredTensor"]:
@@ -255,8 +256,11 @@ class StoredTensor:
         )
         if scales := self.scales:
             is_widened = self.scale_type == "F32" != scales.tensor.type.name
+            grid = scales.tensor.values().ravel().view(np.uint8) if is_widened else scales.tensor.data()
+            if scales.stored_rows:
+                grid = grid.reshape(scales.tensor.shape[0], -1).take(scales.stored_rows, axis=0).ravel()
             matrix.set_scales(
-                scales.tensor.values().ravel().view(np.uint8) if is_widened else scales.tensor.data(),
+                grid,
                 _native.ScaleType[self.scale_type],
                 scales.block_rows,
                 scales.block_columns,

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from hybridload.program.settings import Gating, InfLlm, NgramHash
+from hybridload.program.settings import BlockRule, Gating, NgramHash
 from hybridload.program.slots import Slot
 from hybridload.schema.rope import Rope
 from hybridload.schema.states import KvState, RecurrentState, State
@@ -395,7 +395,7 @@ class Attend(Operation):
     output: Slot
     sinks: Vector | None = None
     selection: Slot | None = None  # the only entries that the token sees
-    rule: InfLlm | None = None  # if the selection is that of `SelectBlocks`
+    rule: BlockRule | None = None  # if the selection is that of `SelectBlocks`
     totals: Slot | None = None  # for each head, the logarithm of its softmax's denominator
     earlier_totals: Slot | None = None
     ahead: Slot | None = None  # how many later tokens of its span the token sees too: the rest of its image
@@ -432,13 +432,13 @@ class CompressKeys(Operation):
     state: KvState
     keys: Slot
     values: Slot | None  # they only tell how the cache is laid out
-    rule: InfLlm
+    rule: BlockRule
     output: Slot
 
 
 @dataclass(frozen=True)
 class SelectBlocks(Operation):
-    """Caches the compressed keys, and chooses blocks for each key head of the tokens from `rule.dense_until` on.
+    """Caches the keys that are scored, and chooses blocks for each KV head of the tokens from `rule.dense_until` on.
 
     Each head of `selection` gets the number of positions that the token sees, and then their blocks in order.
     """
@@ -447,7 +447,7 @@ class SelectBlocks(Operation):
     queries: Slot
     keys: Slot
     scale: float
-    rule: InfLlm
+    rule: BlockRule
     selection: Slot
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from hybridload.program import operations as ops
 from hybridload.program.operations import Lora, MathFunction, Operation, Program, Taps, Vector, Weight, lora_names
-from hybridload.program.settings import Activation, Gating, InfLlm, Router
+from hybridload.program.settings import Activation, BlockRule, Gating, Router
 from hybridload.program.slots import Row, Slot
 from hybridload.schema.rope import Rope
 from hybridload.schema.states import KvState, RecurrentState, State
@@ -245,15 +245,15 @@ class Recorder:
         self.emit(ops.WeighChoices(choices, scores, scale))
         return choices
 
-    def compress_keys(self, state: KvState, keys: Slot, values: Slot | None, rule: InfLlm) -> Slot:
+    def compress_keys(self, state: KvState, keys: Slot, values: Slot | None, rule: BlockRule) -> Slot:
         """Returns InfLLM's compressed key, for a token that completes one."""
         output = self.allocate(keys.heads, keys.width)
         self.emit(ops.CompressKeys(state, keys, values, rule, output))
         return output
 
-    def select_blocks(self, state: KvState, queries: Slot, keys: Slot, scale: float, rule: InfLlm) -> Slot:
-        """Returns the blocks that InfLLM lets each key head see."""
-        selection = self.allocate(keys.heads, 1 + rule.blocks)
+    def select_blocks(self, state: KvState, queries: Slot, keys: Slot, scale: float, rule: BlockRule) -> Slot:
+        """Returns the blocks that each KV head sees."""
+        selection = self.allocate((queries if rule.by_products else keys).heads, 1 + rule.blocks)
         self.emit(ops.SelectBlocks(state, queries, keys, scale, rule, selection))
         return selection
 

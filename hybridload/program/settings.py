@@ -54,6 +54,28 @@ class NgramHash:
 
 
 @dataclass(frozen=True, kw_only=True)
+class BlockRule:
+    """Which blocks of positions a KV head sees in block-sparse attention: the first, the latest, and the best others.
+
+    They are scored as `InfLlm` describes, unless it goes `by_products`.
+    """
+
+    block: int  # positions
+    local_blocks: int  # the token's own among them
+    top_k: int  # of the others
+    dense_until: int  # the first position that leaves anything out
+    first_blocks: int = 0
+    kernel: int = 1  # the keys whose mean is scored as one
+    stride: int = 1  # positions between two such means
+    coarsening: int = 1  # the means in a coarser one, for the softmax's denominator
+    by_products: bool = False  # each query head chooses alone, by its largest product with a block's keys
+
+    @property
+    def blocks(self) -> int:
+        return self.first_blocks + self.top_k + self.local_blocks
+
+
+@dataclass(frozen=True, kw_only=True)
 class InfLlm:
     """The settings of InfLLM v2, MiniCPM4's sparse attention, which has no weights of its own.
 
@@ -76,25 +98,19 @@ class InfLlm:
     use_compress_lse: bool = True  # the softmax's denominator comes from keys that are compressed further
 
     @property
-    def local_blocks(self) -> int:
-        return self.window_size // self.block_size + 1
-
-    @property
-    def scored_blocks(self) -> int:
-        return max(0, self.topk - self.init_blocks - 1)
-
-    @property
-    def blocks(self) -> int:
-        return self.init_blocks + self.scored_blocks + self.local_blocks
-
-    @property
-    def dense_until(self) -> int:
-        """The first position that leaves anything out."""
-        return max(self.dense_len - 1, self.blocks * self.block_size)
-
-    @property
-    def coarsening(self) -> int:
-        return _COARSENING if self.use_compress_lse else 1
+    def rule(self) -> BlockRule:
+        """The same settings as the kernels take them."""
+        local, scored = self.window_size // self.block_size + 1, max(0, self.topk - self.init_blocks - 1)
+        return BlockRule(
+            block=self.block_size,
+            local_blocks=local,
+            top_k=scored,
+            dense_until=max(self.dense_len - 1, (self.init_blocks + scored + local) * self.block_size),
+            first_blocks=self.init_blocks,
+            kernel=self.kernel_size,
+            stride=self.kernel_stride,
+            coarsening=_COARSENING if self.use_compress_lse else 1,
+        )
 
     def compressed_keys(self, keys: KvState) -> KvState:
         """Returns the cache of compressed keys that goes with a layer's KV cache."""

@@ -57,6 +57,7 @@ class Naming:
     permuted_qk_bias: bool = True
     first_position: int = 0  # the row of a learned position embedding, in safetensors, for a text's first token
     fused: bool = False  # both formats join Q, K and V, and gate and up
+    gguf_qkv: bool = False  # GGUF alone joins Q, K and V
     grouped_delta_net: bool = False  # its projections are joined, key head by key head
 
     def own(self, convention: Convention, usual: str) -> str:

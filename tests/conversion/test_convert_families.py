@@ -8,7 +8,7 @@ from support.kimi_k3 import with_queries_folded
 from support.peer import assert_llama_cpp_agrees
 from support.tiny import FAMILIES, RUN_BY_TRANSFORMERS, TOKEN_IDS, auto_class
 
-ADDS_ONE_TO_NORMS = ("gemma3", "qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "step3p5")
+ADDS_ONE_TO_NORMS = ("gemma3", "qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "step3p5", "minimax_m3")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

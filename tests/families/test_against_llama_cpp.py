@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from support.feeding import logits_of
 from support.hyper_connected import pack_experts
 from support.kimi_k3 import with_queries_folded
+from support.minimax_m3 import as_released
 from support.mistral_format import in_mistrals_format
 from support.peer import llama_cpp_logits
 from support.products import (
@@ -41,6 +42,8 @@ def widened(family):
     settings |= {"hidden_size": 256, "intermediate_size": 256, "embedding_gain": 16}
     if "head_dim" in FAMILIES[family]:
         settings |= {"head_dim": 32} | ({"query_pre_attn_scalar": 32} if family == "gemma3" else {})
+    if family == "minimax_m3":
+        settings |= {"dense_intermediate_size": 256, "shared_intermediate_size": 256, "rotary_dim": 16}
     if "moe_latent_size" in FAMILIES[family]:
         settings |= {"moe_latent_size": 256}
     if "final_logit_softcapping" in FAMILIES[family]:  # the gain would leave nothing of the logits but their signs
@@ -106,6 +109,7 @@ def converted(tiny, tiny_encoder, llama_cpp_source, python, tmp_path_factory):
     folder = tmp_path_factory.mktemp("converted")
     sources = {family: tiny(family).folder for family in FAMILIES}
     sources["deepseek_v4"] = pack_experts(tiny("deepseek_v4").copy(folder / "packed"))  # the converter takes only FP4
+    sources["minimax_m3"] = as_released(tiny("minimax_m3"), folder / "released")
     sources["mistral_large4"] = in_mistrals_format(tiny("mistral_large4"), folder / "consolidated")
     for family, kind in RUN_BY_LLAMA_CPP.items():
         sources[family] = kind.as_released(tiny(family).copy(folder / family))

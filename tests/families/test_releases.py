@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
+from support import minimax_m3
 from support import tiny as tiny_models
 from support.converting import convert
 from support.exercising import refusal
@@ -54,6 +55,8 @@ SHORTER = {
     "hy_v3": {"expert_hidden_dim": 32},
     "step3p5": {"moe_num_experts": 16, "share_expert_dim": 32, "moe_layers_enum": "1", "sliding_window": 8}
     | {name: each[:5] for name, each in RELEASES["step3p5"]["text_config"].items() if isinstance(each, list)},
+    "minimax_m3": {"dense_intermediate_size": 64, "shared_intermediate_size": 32, "moe_layer_freq": [0, 1]}
+    | {"sparse_attention_config": {"sparse_attention_freq": [0, 1], "sparse_block_size": 2, "sparse_topk_blocks": 4}},
     "nemotron_h_moe": {"num_hidden_layers": 3, "hybrid_override_pattern": "M*E"},
     "lfm2": {"full_attn_idxs": [1], "block_ff_dim": 400, **_LFM2_HEADS},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1, **_LFM2_HEADS},
@@ -64,6 +67,7 @@ SHORTER = {
 }
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 VISION = {
+    "minimax_m3_vl": minimax_m3.VISION,
     "gemma4": {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
     | {"hidden_size": 16, "intermediate_size": 16, "position_embedding_size": 16, "patch_size": 2},
     "mistral3": {"model_type": "pixtral", "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
@@ -85,6 +89,7 @@ def _small_release(family, folder):
     build = transformers.AutoModelForCausalLM
     if text is not fields:
         fields["vision_config"] = VISION[fields["model_type"].removesuffix("_moe")]
+        fields |= {"projector_hidden_size": 16} if family == "minimax_m3" else {}
         build = transformers.AutoModelForImageTextToText
     config = transformers.AutoConfig.for_model(**copy.deepcopy(fields))
     model = TinyModel(folder, build.from_config(config, dtype=torch.float32).eval())
@@ -158,6 +163,7 @@ def test_experts_stream_from_disk_under_the_familys_own_names(tiny, family, form
         ("step3p5", "StepFun3.5-Flash", "Hello<|im_end|>\n<|im_start|>assistant\n<think>\n"),
         ("hy_v3", "tencent-Hy3", "Hello<｜hy_Assistant:opensource｜><think:opensource></think:opensource>"),
         ("minimax_m2", "MiniMax-M2", "]~b]user\nHello[e~[\n]~b]ai\n<think>\n"),
+        ("minimax_m3", "MiniMax-M3", "]~b]user\nHello[e~[\n]~b]ai\n"),
     ],
 )
 def test_the_template_renders_as_in_transformers(tiny, llama_cpp_source, tmp_path, family, template, ending):

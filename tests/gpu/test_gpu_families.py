@@ -30,6 +30,8 @@ def with_large_experts(tiny, family):
         return tiny(family, num_hidden_layers=5, moe_intermediate_size=256, routed_expert_hidden_size=128)
     if family == "deepseek_v41":  # its streams take much scratch space
         return tiny(family, num_hidden_layers=4, moe_intermediate_size=512)
+    if family == "minimax_m3":  # its first layer is dense, and a GGUF's shared expert is as wide as the others
+        return tiny(family, num_hidden_layers=5, intermediate_size=256, shared_intermediate_size=256)
     width = "moe_intermediate_size" if "moe_intermediate_size" in FAMILIES[family] else "intermediate_size"
     dense = 1 if family in ("step3p5", "lfm2_moe") else FAMILIES[family].get("first_k_dense_replace", 0)
     return tiny(family, num_hidden_layers=4 + dense, **{width: 256})

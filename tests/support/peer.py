@@ -3,12 +3,16 @@
 import llama_cpp
 import numpy as np
 
+from hybridload.formats.headers import read_header
 from support.rewriting import edited_gguf
 from support.tiny import TOKEN_IDS, assert_close
 
 
 def llama_cpp_logits(path, token_ids=TOKEN_IDS, context=64):
-    model = llama_cpp.Llama(str(path), n_ctx=context, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False)
+    """llama.cpp runs MiniMax's sparse attention only with flash attention, which rounds more than its other kind."""
+    is_sparse = read_header(path).metadata["general.architecture"] == "minimax-m3"
+    threads = {"n_threads": 1, "n_threads_batch": 1}
+    model = llama_cpp.Llama(str(path), n_ctx=context, logits_all=True, flash_attn=is_sparse, verbose=False, **threads)
     model.eval(token_ids)
     logits = np.array(model.scores[: len(token_ids)])
     model.close()

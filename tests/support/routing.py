@@ -14,6 +14,7 @@ class Flip:
     dropped: int
     taken: int
     gap: float  # between their scores, in standard deviations of the step's scores
+    head: int = 0  # of an indexer whose heads each choose for themselves
 
 
 class Routing(torch.overrides.TorchFunctionMode):
@@ -27,16 +28,16 @@ class Routing(torch.overrides.TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         if function not in (torch.topk, torch.Tensor.topk):
             return result
-        if args[0].ndim < 2 or math.prod(args[0].shape[:-2]) > 1:  # the votes within each group of experts
+        if args[0].ndim < 2 or (args[0].ndim > 2 and len(args[0]) > 1):  # the votes within each group of experts
             return result
-        scores = args[0].flatten(0, -2)  # an indexer's are a batch of one
+        scores = args[0].reshape(-1, *args[0].shape[-2:])  # [heads, positions, choices]; an indexer's batch is one
         ranking = scores.clone()
         for flip in self.flips:
             if flip.step == len(self.steps):
-                ranking[flip.position, flip.dropped] = -math.inf
-                ranking[flip.position, flip.taken] = math.inf
+                ranking[flip.head, flip.position, flip.dropped] = -math.inf
+                ranking[flip.head, flip.position, flip.taken] = math.inf
         chosen = function(ranking.view_as(args[0]), *args[1:], **(kwargs or {})).indices
-        self.steps.append((scores.numpy().copy(), chosen.flatten(0, -2).numpy().copy()))
+        self.steps.append((scores.numpy().copy(), chosen.view(*scores.shape[:2], -1).numpy().copy()))
         return torch.return_types.topk((args[0].gather(-1, chosen), chosen))
 
     def near_ties(self, widest_gap):
@@ -46,11 +47,13 @@ class Routing(torch.overrides.TorchFunctionMode):
             if not np.isfinite(scores).any():
                 continue
             spread = scores[np.isfinite(scores)].std()
-            for position, (row, inside) in enumerate(zip(scores, chosen)):
+            for head, position in np.ndindex(scores.shape[:2]):
+                row, inside = scores[head, position], chosen[head, position]
                 outside = np.setdiff1d(np.flatnonzero(np.isfinite(row)), inside)
                 gaps = (row[inside, None] - row[outside]) / spread
                 for rank, other in np.argwhere((gaps >= 0) & (gaps < widest_gap)).tolist():
-                    found.append(Flip(step, position, int(inside[rank]), int(outside[other]), gaps[rank, other]))
+                    dropped, taken = int(inside[rank]), int(outside[other])
+                    found.append(Flip(step, position, dropped, taken, gaps[rank, other], head))
         return found
 
 

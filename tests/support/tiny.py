@@ -161,6 +161,19 @@ DISTINCT_FAMILIES = {
         "tie_word_embeddings": True,
     },
     "glm_moe_dsa": {**_SPARSE, "index_topk_freq": 2, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
+    "minimax_m3": {
+        **_STACKED,
+        "num_hidden_layers": 3,
+        "head_dim": 16,
+        "rotary_dim": 8,
+        "partial_rotary_factor": 0.5,
+        "dense_intermediate_size": 128,
+        "shared_intermediate_size": 32,
+        "index_n_heads": 2,
+        "index_head_dim": 32,
+        "index_block_size": 4,
+        "index_topk_blocks": 4,
+    },
     "nemotron_h_moe": {
         **_MAMBA,
         "num_hidden_layers": 4,
@@ -263,6 +276,7 @@ _MODEL_TYPES = {
     "gemma4_e2b": "gemma4_text",
     "glm5_next": "glm5_next_text",
     "qwen4_exp": "qwen4_exp_text",
+    "minimax_m3": "minimax_m3_vl_text",
     "mistral_large4": "mistral_large4_text",
     "nemotron_h_moe": "nemotron_h",
     "qwen3_5": "qwen3_5_text",
@@ -471,6 +485,9 @@ def kinds_of_layers(family, count):
     if family == "gemma4_e2b":  # each half ends in a global layer, and the second reads the caches of the first
         kinds = [*["sliding_attention"] * (count // 2 - 1), "full_attention"]
         return {"layer_types": kinds * 2, "num_kv_shared_layers": count // 2}
+    if family == "minimax_m3":
+        later = count - 1
+        return {"moe_layer_freq": [0] + [1] * later, "layer_types": ["full_attention"] + ["indexed_attention"] * later}
     if family.startswith("kimi"):
         numbers, sizes = range(1, count + 1), {"num_heads": 8, "head_dim": 16, "short_conv_kernel_size": 4}
         sizes |= kimi_k3.LINEAR if family != "kimi_linear" else {}

@@ -57,16 +57,20 @@ struct Token {
   int row, sequence, position, entries;
   int64_t first_score;
 
-  // Each of its key heads has some rows of scores, padded for the kernels.
+  // A row with a score for each entry, padded for the kernels.
   int64_t row_floats() const { return (groups_in(entries) + 1) * kGroup; }
 };
+
+// A choice says how many `floats` a token needs for each key head, and `settles` the tokens that
+// have nothing to choose. It `keep`s what it needs of one query head's products with the entries of
+// a segment, and `choose`s once it has had them all.
 
 // Chooses entries, by the sum over the heads of weight * relu(query · key).
 struct EntryChoice {
   const op::Select& indexer;
   const Pass& pass;
 
-  int rows() const { return 2; }
+  int64_t floats(const Token& token) const { return 2 * token.row_floats(); }
 
   bool settles(int row, int position) const {
     const Selection selection = indexer.entries();
@@ -78,8 +82,9 @@ struct EntryChoice {
     return true;
   }
 
-  void keep(const Token& token, int head, const float* products, int count,
+  void keep(const Token& token, int head, int first, const float* products, int count,
             float* __restrict totals) const {
+    totals += first;
     const float weight = indexer.weights ? pass.at(token.row, *indexer.weights)[head] : 1;
     if (!head) std::fill_n(totals, count, 0.0f);
     for (int at = 0; at < count; ++at) totals[at] += weight * std::max(products[at], 0.0f);
@@ -110,12 +115,13 @@ struct BlockChoice {
   const Pass& pass;
   const int group = indexer.queries.heads / indexer.keys.heads;
 
-  int rows() const { return group + 2; }
+  int64_t floats(const Token& token) const { return (group + 2) * token.row_floats(); }
 
   bool settles(int, int position) const { return position < indexer.rule.dense_until; }
 
-  void keep(const Token& token, int head, const float* products, int count, float* rows) const {
-    std::copy_n(products, count, rows + head * token.row_floats());
+  void keep(const Token& token, int head, int first, const float* products, int count,
+            float* rows) const {
+    std::copy_n(products, count, rows + head * token.row_floats() + first);
   }
 
   void choose(const Token& token, int key_head, float* rows) const {
@@ -144,6 +150,52 @@ struct BlockChoice {
     const float log_share = peak - total.max - std::log(total.sum);
     kernels.axpby(shares, 1, products, std::exp(std::min(log_share, BlockRule::kMostLogShare)),
                   keys);
+  }
+};
+
+// Chooses MiniMax's blocks. Each query head keeps only its largest product in each block.
+struct MaxPooledChoice {
+  const op::SelectBlocks& indexer;
+  const Pass& pass;
+  const BlockRule& rule = indexer.rule;
+  const int group = indexer.queries.heads / indexer.keys.heads;
+
+  int64_t floats(const Token& token) const {
+    return int64_t{group + 1} * rule.candidates_at(token.position);
+  }
+
+  bool settles(int, int position) const { return position < rule.dense_until; }
+
+  void keep(const Token& token, int head, int first, const float* products, int count,
+            float* rows) const {
+    const int candidates = rule.candidates_at(token.position);
+    const int end = std::min(candidates, (first + count) / rule.block);
+    for (int block = first / rule.block; block < end; ++block, products += rule.block) {
+      rows[head * candidates + block] = largest(products, rule.block);
+    }
+  }
+
+  void choose(const Token& token, int key_head, float* rows) const {
+    const int candidates = rule.candidates_at(token.position);
+    for (int head = 0; head < group; ++head) {
+      float* selected = pass.at(token.row, indexer.selection, key_head * group + head);
+      rule.finish(selected, token.position);
+      choose_best(rows + head * candidates, candidates, rule.top_k, rows + group * candidates,
+                  [&](int rank, int candidate) { rule.put(selected, rank, candidate); });
+    }
+  }
+
+  // In lanes, so that no comparison waits for the one before it. `count` is a power of two.
+  static float largest(const float* values, int count) {
+    constexpr int kLanes = 16;
+    if (count < kLanes) return *std::max_element(values, values + count);
+    float lanes[kLanes];
+    std::copy_n(values, kLanes, lanes);
+    for (int at = kLanes; at < count; at += kLanes) {
+      for (int lane = 0; lane < kLanes; ++lane)
+        lanes[lane] = std::max(lanes[lane], values[at + lane]);
+    }
+    return std::ranges::max(lanes);
   }
 };
 
@@ -179,7 +231,7 @@ class Selector {
         const int position = span.position + row - first_row;
         if (choice_.settles(row, position)) continue;
         Token token{row, span.sequence, position, (position + 1) / index_.state.ratio, 0};
-        const int64_t floats = index_.keys.heads * choice_.rows() * token.row_floats();
+        const int64_t floats = index_.keys.heads * choice_.floats(token);
         if (floats_ + floats > kSelectionScores) run_round();
         token.first_score = floats_;
         tokens_.push_back(token);
@@ -216,7 +268,7 @@ class Selector {
   }
 
   float* scores_of(const Token& token, int head) const {
-    return scores_ + token.first_score + head * choice_.rows() * token.row_floats();
+    return scores_ + token.first_score + head * choice_.floats(token);
   }
 
   void run_round() {
@@ -271,9 +323,8 @@ class Selector {
       for (int index = 0, query = first; index < count; ++index, ++query) {
         const Token& token = tokens[query / group_];
         if (token.entries <= first_entry) continue;
-        choice_.keep(token, query % group_, scratch.products + index * kSegment,
-                     std::min(kSegment, token.entries - first_entry),
-                     scores_of(token, head) + first_entry);
+        choice_.keep(token, query % group_, first_entry, scratch.products + index * kSegment,
+                     std::min(kSegment, token.entries - first_entry), scores_of(token, head));
       }
     }
   }
@@ -295,6 +346,7 @@ Operation kernel_for(const op::Select& op) {
 }
 
 Operation kernel_for(const op::SelectBlocks& op) {
+  if (op.rule.by_products) return [op](Pass& pass) { Selector(MaxPooledChoice{op, pass}).run(); };
   return [op](Pass& pass) { Selector(BlockChoice{op, pass}).run(); };
 }
 

@@ -91,6 +91,10 @@ void launch_block_indexing(Device& device, const BlockIndexing& job, int tokens)
   const Grid grid{std::min<unsigned>(kIndexBlocks, divide_up(job.most_entries, kPlaces)),
                   unsigned(tokens), heads};
   device.launch(score_compressed_keys, grid, 128, FewQueries::kShared, job);
+  if (job.rule.by_products) {
+    return device.launch(choose_max_pooled_blocks, {unsigned(tokens), unsigned(job.heads)},
+                         device.most_threads(), kRowsShared, job);
+  }
   device.launch(choose_blocks, {unsigned(tokens), heads}, device.most_threads(),
                 kRowsShared + 4 * job.group(), job);
 }

@@ -71,6 +71,7 @@ HL_INLINE int block_sum_before(const Row& row, int count) {
 
 // Calls put(rank, entry) for the `top_k` best. Of equal scores, the earlier ones win.
 HL_INLINE void choose_best(const Row& row, const float* scores, int entries, int top_k, auto put) {
+  if (!top_k) return;
   const auto [least, ties] = find_cutoff(row, scores, entries, top_k);
 
   // Each thread has a run of entries, and learns how many the threads before it choose.

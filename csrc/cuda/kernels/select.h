@@ -144,4 +144,30 @@ HL_KERNEL(1024, 1) choose_blocks(HL_ARGUMENTS BlockIndexing job) {
               [&](int rank, int candidate) { rule.put(selected, rank, candidate); });
 }
 
+// A block takes one query head of one token.
+HL_KERNEL(1024, 1) choose_max_pooled_blocks(HL_ARGUMENTS BlockIndexing job) {
+  await_earlier_kernels();
+  const BlockRule& rule = job.rule;
+  const Row row{job.selections + int64_t{blockIdx.x} * job.stride, job.stride,
+                job.tokens[blockIdx.x], int(blockIdx.x), reinterpret_cast<float*>(shared_memory())};
+  if (row.position() < rule.dense_until) return;
+  const int group = job.group(), candidates = rule.candidates_at(row.position());
+  float* const products =
+      job.scores_of(blockIdx.x, blockIdx.y / group) + blockIdx.y % group * job.most_entries;
+  float* const scores = products + group * job.most_entries;
+
+  row.each_head(candidates, [&](int block, int first, int step, auto reduce) {
+    float peak = -1e30f;
+    for (int at = first; at < rule.block; at += step)
+      peak = fmaxf(peak, products[block * rule.block + at]);
+    peak = reduce(peak, Reduction::kMax);
+    if (!first) scores[block] = peak;
+  });
+  sync_block();
+  float* selected = row.values + blockIdx.y * job.selection_step;
+  if (!threadIdx.x) rule.finish(selected, row.position());
+  choose_best(row, scores, candidates, rule.top_k,
+              [&](int rank, int candidate) { rule.put(selected, rank, candidate); });
+}
+
 }  // namespace hybridload::HL_TARGET
