@@ -161,7 +161,7 @@ _CLOSE = 1e-5  # GGUF keeps a config's numbers as float32
 def _differences(path: str, first: Any, second: Any) -> Iterator[str]:
     if dataclasses.is_dataclass(first) and type(first) is type(second):
         path = re.sub(r"sublayers\[\d+\]\.block$", type(first).__name__, path)
-        for field in dataclasses.fields(first):
+        for field in (each for each in dataclasses.fields(first) if each.compare):
             yield from _differences(
                 f"{path}.{field.name}".lstrip("."), getattr(first, field.name), getattr(second, field.name)
             )

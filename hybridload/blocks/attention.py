@@ -1,6 +1,6 @@
 """Attention with its own keys and values (MHA, GQA), and multi-head latent attention (MLA)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from hybridload.blocks.base import Block, Component, LayerScope
@@ -43,7 +43,8 @@ class Attention(Block):
     causal: bool = True  # otherwise each token sees its whole sequence, which must be in one pass
     given_angles: int = 0  # the pairs of a head that are rotated by ANGLES, which an encoder's stem fills
     angle_groups: int = 1  # the equal pieces of a head that each have their pairs within them
-    qkv_shards: int = 1  # the tensor-parallel shards of a fused qkv_proj in safetensors, each with its own Q, K and V
+    # The tensor-parallel shards of a fused qkv_proj in safetensors, each with its own Q, K and V.
+    qkv_shards: int = field(default=1, compare=False)
     lends_kv: bool = False  # to later layers; see `SharedAttention`
 
     def lent_kv(self, layer: int) -> dict[str, int]:

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from support import mimo_v2, minimax_m3
 from support.feeding import logits_of
 from support.hyper_connected import pack_experts
 from support.kimi_k3 import with_queries_folded
-from support.minimax_m3 import as_released
 from support.mistral_format import in_mistrals_format
 from support.peer import llama_cpp_logits
 from support.products import (
@@ -98,7 +98,7 @@ names = dict(TensorNameMap.block_mappings_cfg)
 for folder, path in jobs:
     TensorNameMap.block_mappings_cfg = dict(names)  # an architecture's own names would stay for the next
     sys.argv = ["convert", folder, "--outfile", path, "--outtype", "f32"]
-    sys.argv += ["--no-mtp"] * path.endswith(("qwen3_next.gguf", "qwen3_5.gguf", "qwen3_5_moe.gguf", "qwen4_exp.gguf"))
+    sys.argv += ["--no-mtp"] * path[:-5].endswith(("qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "mimo_v2"))
     sys.argv += ["--mistral-format"] * path.endswith("mistral_large4.gguf")
     runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
 """
@@ -109,7 +109,8 @@ def converted(tiny, tiny_encoder, llama_cpp_source, python, tmp_path_factory):
     folder = tmp_path_factory.mktemp("converted")
     sources = {family: tiny(family).folder for family in FAMILIES}
     sources["deepseek_v4"] = pack_experts(tiny("deepseek_v4").copy(folder / "packed"))  # the converter takes only FP4
-    sources["minimax_m3"] = as_released(tiny("minimax_m3"), folder / "released")
+    for family, module in {"minimax_m3": minimax_m3, "mimo_v2": mimo_v2}.items():
+        sources[family] = module.as_released(tiny(family), folder / family)
     sources["mistral_large4"] = in_mistrals_format(tiny("mistral_large4"), folder / "consolidated")
     for family, kind in RUN_BY_LLAMA_CPP.items():
         sources[family] = kind.as_released(tiny(family).copy(folder / family))

@@ -52,6 +52,9 @@ SHORTER = {
     "glm_moe_dsa": {**_ONE_SPARSE_LAYER, "indexer_types": ["full"]},
     "mistral_large4": {"num_hidden_layers": 3, "no_rope_layers": [1, 0, 0], "kv_source_layers": [0, 1, 1]}
     | {"indexer_types": ["full", "shared", "full"], "layer_types": None, "mlp_layer_types": None, "index_topk": 8},
+    "mimo_v2": {"hybrid_layer_pattern": [0, 1], "moe_layer_freq": [0, 1], "sliding_window_size": 8}
+    # transformers has a class for V2-Flash only, and takes its RoPE for granted
+    | {"model_type": "mimo_v2_flash", "rope_theta": 5e6, "attention_projection_layout": "split"},
     "hy_v3": {"expert_hidden_dim": 32},
     "step3p5": {"moe_num_experts": 16, "share_expert_dim": 32, "moe_layers_enum": "1", "sliding_window": 8}
     | {name: each[:5] for name, each in RELEASES["step3p5"]["text_config"].items() if isinstance(each, list)},

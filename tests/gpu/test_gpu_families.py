@@ -33,7 +33,7 @@ def with_large_experts(tiny, family):
     if family == "minimax_m3":  # its first layer is dense, and a GGUF's shared expert is as wide as the others
         return tiny(family, num_hidden_layers=5, intermediate_size=256, shared_intermediate_size=256)
     width = "moe_intermediate_size" if "moe_intermediate_size" in FAMILIES[family] else "intermediate_size"
-    dense = 1 if family in ("step3p5", "lfm2_moe") else FAMILIES[family].get("first_k_dense_replace", 0)
+    dense = 1 if family in ("step3p5", "lfm2_moe", "mimo_v2") else FAMILIES[family].get("first_k_dense_replace", 0)
     return tiny(family, num_hidden_layers=4 + dense, **{width: 256})
 
 

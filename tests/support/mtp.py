@@ -34,6 +34,7 @@ def _with_own_ending(layer, shapes):
 
 _STEP_MLP = {"mlp.gate_proj": (128, 64), "mlp.up_proj": (128, 64), "mlp.down_proj": (64, 128)}
 _STEP_HEAD = {"transformer.shared_head.norm": _NORM, "transformer.shared_head.output": (320, 64)}
+_MIMO = "model.mtp.layers.0."
 _QWEN = (
     {"model.layers.3.": "mtp.layers.0."},
     {"mtp.pre_fc_norm_embedding": _NORM, "mtp.pre_fc_norm_hidden": _NORM, "mtp.fc": _JOINING, "mtp.norm": _NORM},
@@ -49,6 +50,14 @@ _LAYERS = {
     "hy_v3": _with_own_ending(1, {"final_layernorm": _NORM}),
     "step3p5": _with_own_ending(1, _STEP_MLP | _STEP_HEAD),
     "bailing_hybrid": _with_own_ending(2, {"final_layernorm": _NORM}),
+    "mimo_v2": (
+        {
+            **{f"model.layers.1.{name}": _MIMO + name for name in ("input_layernorm.", "self_attn.")},
+            "model.layers.0.mlp.": _MIMO + "mlp.",
+        },
+        {f"{_MIMO}{name}": _NORM for name in ("enorm", "hnorm", "pre_mlp_layernorm", "final_layernorm")}
+        | {f"{_MIMO}eh_proj": _JOINING},
+    ),
     "qwen3_next": _QWEN,
     "qwen3_5": _QWEN,
     "qwen3_5_moe": _QWEN,

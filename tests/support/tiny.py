@@ -161,6 +161,17 @@ DISTINCT_FAMILIES = {
         "tie_word_embeddings": True,
     },
     "glm_moe_dsa": {**_SPARSE, "index_topk_freq": 2, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
+    "mimo_v2": {
+        **{
+            name: _DEEPSEEK_EXPERTS[name]
+            for name in ("n_routed_experts", "num_experts_per_tok", "moe_intermediate_size")
+        },
+        "num_hidden_layers": 3,
+        "head_dim": 48,
+        "v_head_dim": 32,
+        "sliding_window": 8,
+        "attention_value_scale": 0.612,
+    },
     "minimax_m3": {
         **_STACKED,
         "num_hidden_layers": 3,
@@ -276,6 +287,7 @@ _MODEL_TYPES = {
     "gemma4_e2b": "gemma4_text",
     "glm5_next": "glm5_next_text",
     "qwen4_exp": "qwen4_exp_text",
+    "mimo_v2": "mimo_v2_flash",
     "minimax_m3": "minimax_m3_vl_text",
     "mistral_large4": "mistral_large4_text",
     "nemotron_h_moe": "nemotron_h",
