@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from string import Template
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from hybridload.constraints.json_schemas import RESTRICTIONS, prepared
 from hybridload.constraints.lark import ANY_TEXT, BLANK, LINE_BREAK, Rules, choice, json_text, quoted, regex
 from hybridload.text.call_arguments import ArgumentTags
-from hybridload.text.dialects import JSON_TYPES, Dialect, slots, type_slots, words
+from hybridload.text.dialects import ITEM, JSON_TYPES, Dialect, slots, type_slots, words
 from hybridload.text.tools import Schema, Tool, ToolConfig, alternatives, type_name, type_of, types_of
 
 _OF_OBJECTS = ("properties", "required", "additionalProperties")
@@ -78,7 +78,8 @@ class Arguments:
             root.setdefault("additionalProperties", False)  # a function without arguments
         self._blank = "" if dialect.quote else f"{BLANK}?"
         self._keys = _GEMMA_KEYS if dialect.quote else _JSON_KEYS
-        self._values: dict[str, str] = {}
+        self._values: dict[str, str] = {}  # rules, by their schemas as JSON
+        self._contents: dict[str, str] = {}  # likewise, for what XML elements hold
 
     def expression(self) -> str:
         """Writes the function's arguments. Where they are in tags, that includes the first tag that closes the call."""
@@ -88,6 +89,8 @@ class Arguments:
             objects = alternatives(self._root, self._root)
             opening = markup(tags.opening)
             return choice(self._members(each, self._tagged_member, _TAG_KEYS, opening, empty) for each in objects)
+        if self._dialect.namespace:
+            return choice(map(self._elements, alternatives(self._root, self._root)))
         if self._dialect.keywords:
             objects = alternatives(self._root, self._root)
             return choice(self._object(each, _TAG_KEYS, "(=)") for each in objects)
@@ -144,6 +147,46 @@ class Arguments:
             )
         return " & ".join(conditions) or ANY_TEXT
 
+    def _bare_string(self, schema: Schema, others: Iterable[Schema]) -> str:
+        """Writes a string without quotes. If it looked like one of the `others`, it would escape their restrictions."""
+        starts = {_STARTS.get(type_of(each) or "") for each in others if each.keys() & {*RESTRICTIONS, "const"}}
+        unlike = "".join(rf" & ~/\s*{start}(?s:.*)/" for start in sorted(filter(None, starts)))
+        return self._string(schema) + ("" if "const" in schema else unlike)
+
+    def _elements(self, schema: Schema) -> str:
+        """Writes an object's members as XML elements."""
+        return self._members(schema, lambda key, value: (self._element(key, value),) * 2, _TAG_KEYS, "", '""')
+
+    def _element(self, name: str, schema: Any) -> str:
+        rules, known = self._rules, json.dumps(schema)
+        if known not in self._contents:
+            content = self._contents[known] = rules.reserve()  # it may hold itself
+            found = self._alternatives(schema)
+            rules.define(choice(self._content(each, found) for each in found), content)
+        return rules.define(
+            f'{rules.markup(self._dialect.namespace + "<")} {name} ">" {self._contents[known]} {name} ">"'
+        )
+
+    def _content(self, schema: Schema, siblings: Iterable[Schema]) -> str:
+        """Writes what an element holds for one of a schema's alternatives, and its closing tag up to the name."""
+        rules, kind, namespace = self._rules, type_of(schema), self._dialect.namespace
+        end = rules.markup(f"{namespace}</")
+        if kind == "string":
+            text = self._bare_string(schema, (each for each in siblings if type_of(each) != "string"))
+            return rules.joined(rules.text_without([namespace], text), f"{namespace}</")
+        if "const" in schema:
+            return f"{rules.markup(self._dialect.value(schema['const']))} {end}"
+        if kind is None:  # any text is read as some value
+            self._allow_only(schema)
+            return choice(self._content({"type": each}, ()) for each in ("string", "object"))
+        if kind == "object":
+            return f"{self._elements(schema)} {end}"
+        if kind == "array":
+            least, most = self._item_counts(schema)
+            counts = f"{{{least},{most or ''}}}"
+            return end if most == 0 else f"{self._element(quoted(ITEM), schema.get('items'))}{counts} {end}"
+        return f"{self._json(schema)} {end}"
+
     def _tagged_member(self, key: str, schema: Any) -> tuple[str, str]:
         """Writes an argument in tags. The tag that opens the next one stands for a comma."""
         tags = ArgumentTags(self._dialect)
@@ -170,11 +213,8 @@ class Arguments:
         ways = [f"{head(False)} {self._value(each)} {closing(tail)}" for each in others]
         if not types and head(False) != head(True):  # where the tags tell a value's type, text cannot stand for all
             ways.append(f"{head(False)} {self._value(schema)} {closing(tail)}")
-        # Text that looks like one of the others would be read as that, and escape its restrictions.
-        starts = {_STARTS.get(type_of(each) or "") for each in others if each.keys() & {*RESTRICTIONS, "const"}}
-        unlike = "".join(rf" & ~/\s*{start}(?s:.*)/" for start in sorted(filter(None, starts)))
         for each in (each for each in found if type_of(each) in ("string", None)):
-            body = self._string(each) + ("" if "const" in each else unlike)
+            body = self._bare_string(each, others)
             text = rules.text_without([tail.strip(), *tags.early_ends], body)
             end = words(tail)[0] if body == ANY_TEXT else tail.rstrip()  # any text may hold the line break before it
             ways.append(f"{head(True)} {rules.joined(text, end)} {closing(tail.partition(end)[2])}")
@@ -246,12 +286,17 @@ class Arguments:
 
         return f"{opening} {blank} {self._members(schema, member, keys, '', closing)}"
 
-    def _array(self, schema: Schema) -> str:
+    def _item_counts(self, schema: Schema) -> tuple[int, int | None]:
+        """Reads how many items an array has at least, and at most."""
         self._allow_only(schema, *_OF_ARRAYS)
-        blank, least, most = self._blank, schema.get("minItems", 0), schema.get("maxItems")
+        least, most = schema.get("minItems", 0), schema.get("maxItems")
         if most is not None and least > most:
             raise ValueError(f"no array has at least {least} items and at most {most}")
-        if most == 0 or schema.get("items") is False:
+        return least, 0 if schema.get("items") is False else most
+
+    def _array(self, schema: Schema) -> str:
+        blank, (least, most) = self._blank, self._item_counts(schema)
+        if most == 0:
             return f'"[" {blank} "]"'
         item = f"{self._value(schema.get('items'))} {blank}"
         more = f'("," {blank} {item}){{{max(least - 1, 0)},{most - 1 if most else ""}}}' if most != 1 else ""
@@ -278,7 +323,7 @@ class Calls:
             separator = LINE_BREAK if later.separator == "\n" else markup(later.separator)  # Step leaves it out
             calls += f" ({separator} {markup(repeated)} {self._any_call(later)})*"
         closing = markup(dialect.closing)
-        if dialect.closing.startswith("]<"):  # models leave out the tag after a list
+        if dialect.closing.startswith("]</"):  # models leave out the tag after a list
             closing = f'"]" ({markup(dialect.closing[1:])})?'
         return self._rules.define(
             f"{markup(dialect.opening.removeprefix(dialect.marker))} {calls} {closing} {LINE_BREAK}"
@@ -304,7 +349,9 @@ class Calls:
                 yield markup(part.replace("\0", written))
 
     def _arguments_of(self, dialect: Dialect, name: str) -> str:
-        if (key := (name, dialect.parameter, dialect.quote, dialect.keywords)) not in self._arguments:
+        if (
+            key := (name, dialect.parameter, dialect.namespace + dialect.quote, dialect.keywords)
+        ) not in self._arguments:
             arguments = Arguments(self._rules, dialect, self._tool_config.functions[name])
             self._arguments[key] = self._rules.define(arguments.expression())
         return self._arguments[key]

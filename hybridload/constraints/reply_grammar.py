@@ -13,7 +13,7 @@ from hybridload.constraints.json_schemas import prepared, unwrapped
 from hybridload.constraints.lark import ANY_TEXT, Rules, choice, json_text, quoted, regex
 from hybridload.constraints.matcher import Constraint, Grammar, Grammars, Thinking, TokenTable
 from hybridload.errors import OptionError
-from hybridload.text.dialects import HARMONY, THINKING_TAGS, XTML, Dialect, words
+from hybridload.text.dialects import HARMONY, SKIPPING_TAGS, THINKING_TAGS, XTML, Dialect, words
 from hybridload.text.reply_text import Opening
 from hybridload.text.tools import Tool, ToolConfig
 
@@ -120,6 +120,8 @@ class _Reply:
             is_token = self._table.tokenizer.pipeline.token_to_id(words(start)[0]) is not None
             if (is_token or start in opening.template) and opening.closed_tag != end:
                 yield Thinking(start.encode(), self._compiled(start, end), start in opening.template)
+                if end in SKIPPING_TAGS:
+                    yield Thinking(end.encode(), self._compiled(end), may_follow_line_break=False)
 
     def _compiled(self, thinking_start: str = "", thinking_end: str = "") -> Grammar:
         rules = Rules(self._table.controls)
@@ -132,7 +134,7 @@ class _Reply:
             start = thinking_start and f"{_LINE_BREAKS} {rules.markup(thinking_start)}"
             reply = f"{start} {choice(self._after_thinking(rules, calls, thinking_end))}"
         else:
-            reply = choice(self._answers(rules, calls))
+            reply = f"{rules.markup(thinking_start)} {choice(self._answers(rules, calls))}"
         if self._opening and self._table.tokenizer.has_xtml:
             reply += f" ({rules.markup(XTML.after_answer)})? ({rules.markup(XTML.after_reply)})?"
         written = self._opening.answer if self._opening else ""

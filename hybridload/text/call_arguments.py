@@ -16,7 +16,7 @@ Reading = Generator[None, None, T]  # a parser that yields whenever it needs mor
 Sink = Callable[[str], None]
 
 _BLANK = re.compile(r"\s*")
-_DEEPEST = 64
+DEEPEST = 64
 _PLAIN = re.compile(r'[^"\\]*')
 _ESCAPE = re.compile(r'\\(["\\/bfnrt]|u[0-9a-fA-F]{4})')
 _SCALAR = re.compile(r"[\w.+-]*")
@@ -196,14 +196,14 @@ class JsonReader:
         if (first := (yield from self.cursor.skip_blank())) == "{":  # which no key, name or id is
             raise MismatchError
         parts: list[str] = []
-        yield from (self._string(parts.append) if first == '"' else self.value(parts.append, _DEEPEST))
+        yield from (self._string(parts.append) if first == '"' else self.value(parts.append, DEEPEST))
         return parsed("".join(parts))
 
     def value(self, sink: Sink, depth: int = 0) -> Reading[None]:
         """Passes on any value, as JSON."""
         cursor = self.cursor
         first = yield from cursor.skip_blank()
-        if depth > _DEEPEST:
+        if depth > DEEPEST:
             raise MismatchError
         if first == "{":
             sink("{")
@@ -265,6 +265,12 @@ def _typed(text: str, types: Collection[str]) -> str:
     return as_json(text)
 
 
+def typed_text(text: str, schema: Schema, root: Schema) -> str:
+    """Turns a value's text into JSON, in a notation that does not say whether the value is a string."""
+    is_listed = any(each.get("const") == text for each in alternatives(schema, root))
+    return as_json(text) if is_listed else _typed(text, types_of(schema, root))
+
+
 class ArgumentTags:
     """The tags around the arguments of a notation that has one for each. The reader and the grammar share them."""
 
@@ -324,8 +330,7 @@ class TagReader:
         parts: list[str] = []
         yield from self._text(parts.append)
         text = "".join(parts)
-        is_listed = not is_text and any(each.get("const") == text for each in alternatives(schema, self._parameters))
-        sink(as_json(text) if is_listed else _typed(text, types))
+        sink(_typed(text, types) if is_text else typed_text(text, schema, self._parameters))
 
     def _text(self, sink: Sink) -> Reading[None]:
         """Passes on a value's text. It may hold any markup, so what follows a tag decides whether that ends it."""

@@ -13,8 +13,10 @@ from typing import Any
 
 _XTML_TAG = r"<\|(?:open|close)\|>\w+(?:<\|sep\|>)?"  # Kimi-K3's, which has tokens in place of angle brackets
 _SPACED_TAG = r"</?｜DSML｜ \w+>?"  # DeepSeek-V4.1's, which has a space before its name
-_WORD = re.compile(rf"{_XTML_TAG}|{_SPACED_TAG}|\[/?[A-Z_]+\]|<[^<>\s]*>?|[^\s<\[]+|\[")
+_MINIMAX = "]<]minimax[>["  # a token that comes before each tag of MiniMax-M3's calls
+_WORD = re.compile(rf"{_XTML_TAG}|{_SPACED_TAG}|\[/?[A-Z_]+\]|(?:{re.escape(_MINIMAX)})?<[^<>\s]*>?|[^\s<\[]+|\[")
 _SLOT = re.compile(r"(\$[a-z_]+)")
+ITEM = "item"  # the element of an array's item
 JSON_TYPES: dict[str, type | tuple[type, ...]] = {
     "string": str,
     "boolean": bool,
@@ -58,12 +60,14 @@ class Dialect:
     separator: str = ""
     closing: str = ""
     parallel: bool = True  # whether a reply may have several calls
-    # The arguments are a JSON object, unless one of these three is given.
+    # The arguments are a JSON object, unless one of these four is given.
     parameter: str = ""  # each argument in tags, with $key, $value and perhaps $is_text or JSON's $type
     quote: str = ""  # like JSON, but with bare keys, and with strings between these and not escaped
     keywords: bool = False  # Python's keyword arguments in parentheses, with Python's or JSON's literals
+    namespace: str = ""  # XML elements, also for the members and items of values, with this before each tag
     past_id: str = ""  # what the template wants for the id of an earlier call, with $name, $number or $id
     thinking: tuple[str, str] = ("<think>", "</think>")
+    may_skip_thinking: bool = False  # a reply that does not think begins with the closing tag
     answer: str = ""  # comes before an answer that is no call
     after_answer: str = ""  # comes after the answer, even an empty one, and before any calls
     after_reply: str = ""  # comes last, before the token that ends the turn
@@ -74,7 +78,7 @@ class Dialect:
     def marker(self) -> str:
         """The tag that starts the calls. It is empty if they start with none, as bare JSON does."""
         first = words(slots(self.opening + self.call)[0])[:1]
-        return first[0] if first and first[0][0] in "<[" else ""
+        return first[0] if first and first[0][0] in "<[]" else ""
 
     @property
     def is_object(self) -> bool:
@@ -131,7 +135,12 @@ class Dialect:
         return "".join(tags)
 
     def value(self, value: Any) -> str:
-        """Writes a value as JSON, or in the variant with `quote` or `keywords`."""
+        """Writes a value as JSON, or in the variant with `quote`, `keywords` or `namespace`."""
+        if self.namespace and isinstance(value, Mapping | list):
+            members = value.items() if isinstance(value, Mapping) else ((ITEM, each) for each in value)
+            return "".join(f"{self.namespace}<{key}>{self.value(x)}{self.namespace}</{key}>" for key, x in members)
+        if self.namespace and isinstance(value, str):
+            return value
         if self.keywords and (value is None or isinstance(value, bool)):
             return repr(value)
         if self.quote and isinstance(value, str):
@@ -149,6 +158,11 @@ _GLM = Dialect(
     separator="\n",
     parameter="<arg_key>$key</arg_key>\n<arg_value>$value</arg_value>\n",
     endings=("<|observation|>", "<|user|>"),  # it ends its turn by starting the next
+)
+# Qwen3-Coder's tags, but a line break at either end of a value belongs to it.
+_MIMO = Dialect(
+    "<tool_call>\n<function=$name>\n$arguments</function>\n</tool_call>",
+    parameter="<parameter=$key>$value</parameter>\n",
 )
 _DEEPSEEK = Dialect(
     "<｜tool▁call▁begin｜>$name<｜tool▁sep｜>$arguments<｜tool▁call▁end｜>",
@@ -183,6 +197,8 @@ DIALECTS = {
         separator="\n",
         parameter="<parameter=$key>\n$value\n</parameter>\n",
     ),
+    "MiMo-V2": _MIMO,
+    "MiMo-V2.6": replace(_MIMO, call=_MIMO.call.replace("\n", ""), parameter=_MIMO.parameter.replace("\n", "")),
     "GLM-4.5": _GLM,
     "GLM-4.7": replace(
         _GLM, call=_GLM.call.replace("\n", ""), separator="", parameter=_GLM.parameter.replace("\n", "")
@@ -232,6 +248,14 @@ DIALECTS = {
         closing="</minimax:tool_call>",
         parameter='<parameter name="$key">$value</parameter>\n',
     ),
+    "MiniMax-M3": Dialect(
+        f'{_MINIMAX}<invoke name="$name">$arguments{_MINIMAX}</invoke>\n',
+        opening=f"{_MINIMAX}<tool_call>\n",
+        closing=f"{_MINIMAX}</tool_call>",
+        namespace=_MINIMAX,
+        thinking=("<mm:think>", "</mm:think>"),
+        may_skip_thinking=True,
+    ),
     "Mistral": _MISTRAL,
     "Mistral Small 3.2": replace(_MISTRAL, call="[TOOL_CALLS]$name[CALL_ID]$id[ARGS]$arguments"),
     "Mistral Nemo": replace(
@@ -264,6 +288,7 @@ XTML_BRACKETS = ("<|open|>", "<|close|>", "<|sep|>")
 
 # Any model may think between any of these. gpt-oss's channels are more than a pair of tags, and are read apart.
 THINKING_TAGS = dict(dialect.thinking for dialect in DIALECTS.values() if dialect is not HARMONY)
+SKIPPING_TAGS = tuple(dialect.thinking[1] for dialect in DIALECTS.values() if dialect.may_skip_thinking)
 
 # Control tokens that end a turn in some family, whether or not a file says so.
 _ENDINGS = (

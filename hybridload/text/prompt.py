@@ -16,7 +16,15 @@ from hybridload.text.history import IN_HIDDEN_TAGS, Rewriter, TemplateForm
 from hybridload.text.image_tokens import ChatImages, ImageRules, rules_for
 from hybridload.text.messages import THINKING, Message, canonical_messages, checked_messages, text_of
 from hybridload.text.partings import Partings, partings_of_chat
-from hybridload.text.reasoning_effort import EFFORT, GPT_OSS_LEVELS, LEVELS, effort_name, nearest, with_switches
+from hybridload.text.reasoning_effort import (
+    EFFORT,
+    GPT_OSS_LEVELS,
+    LEVELS,
+    effort_name,
+    nearest,
+    with_switches,
+    with_thinking_mode,
+)
 from hybridload.text.tokenizer import Tokenizer, refuse_past_context
 from hybridload.text.tools import ToolChoice, ToolConfig, Tools, tool_config_of
 from hybridload.text.turn_order import Takes, alternates, in_accepted_order
@@ -134,7 +142,7 @@ class _PromptWriter:
     ) -> None:
         self._tokenizer, self._tools, self._context, self._images = tokenizer, tools, context, images
         self.template = tokenizer.template_for(tools)
-        self._arguments = with_switches(arguments)
+        self._arguments = with_thinking_mode(with_switches(arguments), self.template)
         if (name := effort_name(self.template)) and isinstance(effort := self._arguments.get(EFFORT), str):
             del self._arguments[EFFORT]
             if level := self._nearest_level(effort):

@@ -39,6 +39,14 @@ def with_switches(template_args: Mapping[str, Any]) -> dict[str, Any]:
     return {**dict.fromkeys(SWITCHES, LEVELS.get(effort) != 0), **template_args}
 
 
+def with_thinking_mode(template_args: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """Adds MiniMax-M3's thinking_mode to suit a switch. Without either, the model decides whether to think."""
+    switch = next((template_args[name] for name in SWITCHES if name in template_args), None)
+    if not (isinstance(switch, bool) and 'thinking_mode == "enabled"' in source):
+        return dict(template_args)
+    return {"thinking_mode": "enabled" if switch else "disabled", **template_args}
+
+
 def nearest(effort: str, levels: Collection[str]) -> str | None:
     """Picks the level nearest to an effort, the higher in a tie. A request to think never becomes one not to."""
     rank = LEVELS[effort]

@@ -6,13 +6,14 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from hybridload.text.dialects import HARMONY, THINKING_TAGS, XTML, XTML_BRACKETS, words
+from hybridload.text.dialects import HARMONY, SKIPPING_TAGS, THINKING_TAGS, XTML, XTML_BRACKETS, words
 from hybridload.text.stops import Role, StopStrings, undecided
 from hybridload.text.tokenizer import Tokenizer
 from hybridload.text.tool_calls import CallPiece, CallReader, TrailingCalls
 from hybridload.text.tools import ToolConfig
 
 TAGS = tuple(words(tag)[0] for pair in THINKING_TAGS.items() for tag in pair)
+_FIRST_TAGS = (*THINKING_TAGS, *SKIPPING_TAGS)
 _CHANNEL, _BODY, _HEADER_STARTS = "<|channel|>", "<|message|>", ("<|end|>", "<|start|>", "<|channel|>")
 _FORMAT, _RECIPIENT = "<|constrain|>", "to=functions."
 _END_TOKENS = 24  # enough to hold whatever a template writes to open a reply
@@ -72,9 +73,9 @@ class TagSplitter:
         text, self._held, thinking = self._held + text, "", ""
         if self._at_start:
             bare = text.lstrip()
-            if opening := next((start for start in THINKING_TAGS if bare.startswith(start)), None):
-                text, self._closing, self._trimming = bare.removeprefix(opening), THINKING_TAGS[opening], True
-            elif not last and any(start.startswith(bare) for start in THINKING_TAGS):
+            if opening := next((start for start in _FIRST_TAGS if bare.startswith(start)), None):
+                text, self._closing, self._trimming = bare.removeprefix(opening), THINKING_TAGS.get(opening), True
+            elif not last and any(start.startswith(bare) for start in _FIRST_TAGS):
                 self._held = text
                 return "", ""
             self._at_start = False

@@ -11,6 +11,7 @@ from typing import Any
 
 from hybridload.text.call_arguments import Cursor, JsonReader, MismatchError, Reading, TagReader, parsed
 from hybridload.text.dialects import Dialect, ToolCall, slots
+from hybridload.text.element_arguments import ElementReader
 from hybridload.text.keyword_arguments import KeywordReader
 from hybridload.text.tools import ToolConfig, declared_arguments
 
@@ -158,6 +159,9 @@ class CallReader:
                 yield from TagReader(cursor, dialect, parameters).members(self._add_arguments)
             elif slot == "$arguments" and dialect.keywords:
                 yield from KeywordReader(cursor, self._tool_config.functions).arguments(self._add_arguments)
+            elif slot == "$arguments" and dialect.namespace:
+                parameters = self._tool_config.functions[self._call.name].parameters
+                yield from ElementReader(cursor, dialect.namespace, parameters).members(self._add_arguments, parameters)
             elif slot == "$arguments":
                 yield from JsonReader(cursor, dialect.quote).members(self._add_arguments)
             elif slot == "$name":

@@ -84,18 +84,18 @@ def types_of(schema: Any, root: Schema) -> set[str]:
     return types | {"integer"} if "number" in types else types
 
 
-def declared_arguments(parameters: Schema) -> dict[str, Schema]:
-    """The schema of each argument that a function's parameters name."""
+def declared_arguments(parameters: Schema, root: Schema | None = None) -> dict[str, Schema]:
+    """The schema of each argument that a function's parameters name, or of each member of an object within `root`."""
     schemas: dict[str, list[Schema]] = {}
-    for each in alternatives(parameters, parameters):
+    for each in alternatives(parameters, root or parameters):
         for key, schema in properties.items() if isinstance(properties := each.get("properties"), Mapping) else ():
             schemas.setdefault(key, []).append(schema if isinstance(schema, Mapping) else {})
     return {key: {"anyOf": own} for key, own in schemas.items() if isinstance(key, str)}
 
 
-def other_arguments(parameters: Schema) -> Schema:
-    """The schema of any argument that a function's parameters do not name."""
-    further = (each.get("additionalProperties") for each in alternatives(parameters, parameters))
+def other_arguments(parameters: Schema, root: Schema | None = None) -> Schema:
+    """The schema of any argument or member that `declared_arguments` does not have."""
+    further = (each.get("additionalProperties") for each in alternatives(parameters, root or parameters))
     return {"anyOf": [each for each in further if isinstance(each, Mapping)]}
 
 

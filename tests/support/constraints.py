@@ -56,6 +56,8 @@ class Walk:
             self.tokenizer.encode(each)
             for each in re.findall(r'</[^>]+>|<\|"\|>|<\|close\|>', self.tool_config.dialect.markup)[-1:]
         ]
+        if namespace := self.tool_config.dialect.namespace:
+            ends = [self.tokenizer.encode(f"{namespace}</")]
         wish = []
         while not ids or ids[-1] not in self.tokenizer.end_ids:
             logits = random.random(self.tokenizer.size, np.float32)

@@ -38,6 +38,7 @@ TEMPLATES = {
     "tencent-Hy3": "<｜hy_eos:opensource｜>",
     "MiniMax-M1": "<end_of_sentence>",
     "MiniMax-M2": "[e~[",
+    "MiniMax-M3": "[e~[",
     "Mistral-Small-3.2-24B-Instruct-2506": "</s>",
     "mistralai-Ministral-3-14B-Reasoning-2512": "</s>",
     "mistralai-Mistral-Nemo-Instruct-2407": "</s>",
@@ -48,7 +49,7 @@ TEMPLATES = {
     "ibm-granite-granite-4.0": "<|end_of_text|>",
 }
 _MARKER = re.compile(
-    r'<\|[\w"]+\|?>|<\w+\|>|<｜(?!DSML)[^<>]+｜>|｜DSML｜|\[/?[A-Z_]{4,}\]|</?(?:think|(?:minimax:)?tool_call|arg_key|arg_value)>'
+    r'<\|[\w"]+\|?>|<\w+\|>|<｜(?!DSML)[^<>]+｜>|｜DSML｜|\[/?[A-Z_]{4,}\]|\]<\]minimax\[>\[|</?(?:(?:mm:)?think|(?:minimax:)?tool_call|arg_key|arg_value)>'
     r"|</?\w+:opensource>"
 )
 _CHANNELS = ["<|start|>", "<|end|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|call|>", "<|return|>"]
@@ -108,7 +109,9 @@ def written_by_template(tokenizer, end, question, tools, calls):
     prompt, whole = (text.partition(question["content"])[2] for text in (prompt, whole))
     shared = next((i for i, (a, b) in enumerate(zip(prompt, whole)) if a != b), len(prompt))
     reply = whole[len(re.sub("<[^>]*$", "", whole[:shared])) :]  # they may part within a tag
-    return re.sub(rf"^\s*(<think[:\w]*>)?\s*</think[:\w]*>|^{re.escape(XTML.thinking[1])}", "", reply.partition(end)[0])
+    return re.sub(
+        rf"^\s*(<think[:\w]*>)?\s*</(mm:)?think[:\w]*>|^{re.escape(XTML.thinking[1])}", "", reply.partition(end)[0]
+    )
 
 
 def read_reply(tokenizer, tool_config, reply, prompt="<|start|>assistant", stop=()):

@@ -17,6 +17,7 @@ from support.dialects import (
 from support.tiny import TEMPLATE
 
 from hybridload import HybridLoadError
+from hybridload.text.prompt import prepared_chat
 from hybridload.text.reply_text import Piece
 from hybridload.text.tool_calls import CallReader, whole_calls
 
@@ -43,6 +44,8 @@ every_template = pytest.mark.parametrize("name", TEMPLATES)
 def calls_for(name):
     if "LFM2" in name:  # its template does not escape a backslash, so that would be read as Python reads it
         return [("forecast", ARGUMENTS | {"note": ARGUMENTS["note"].replace("\\", "")}), CALLS[1]]
+    if name == "MiniMax-M3":  # an empty element is an empty list only if the schema says so
+        return [("forecast", ARGUMENTS | {"place": ARGUMENTS["place"] | {"tags": ["a"]}}), CALLS[1]]
     return CALLS[:1] if ("Llama-3" in name and "Hermes" not in name) or "gpt-oss" in name else CALLS
 
 
@@ -140,6 +143,45 @@ def test_hy3_thinks_and_calls_in_tags_of_its_own(llama_cpp_source, suffix):
     pieces = read_reply(tokenizer, tool_config, f"Hm.</think{suffix}>I will look.{calls}", prompt=f"<think{suffix}>")
     thinking = "".join(piece.thinking for piece in pieces)
     assert (thinking, content_of(pieces), calls_in(pieces)) == ("Hm.", "I will look.", CALLS)
+
+
+def test_minimax_m3s_nested_elements_are_typed_by_the_schema(llama_cpp_source):
+    tokenizer = real_tokenizer(llama_cpp_source, "MiniMax-M3", with_controls=True)
+    stop = {"type": "object", "properties": {"code": {"type": "string"}, "item": {"type": "integer"}}}
+    tools = [tool("plan", {"stops": {"type": "array", "items": stop}, "avoid": {"type": "array"}, "end": stop})]
+    calls = [("plan", {"stops": [{"code": "7", "item": 7}, {}], "avoid": [], "end": {"item": 1}})]
+    reply = written_by_template(tokenizer, "[e~[", QUESTION, tools, calls)
+    assert calls_in(read_reply(tokenizer, chat_of(tokenizer, [QUESTION], tools).tool_config, reply)) == calls
+
+
+@pytest.mark.parametrize(("start", "thinking"), [("<mm:think>Hm.</mm:think>", "Hm."), ("</mm:think>", "")])
+def test_minimax_m3_thinks_or_begins_with_the_closing_tag(llama_cpp_source, start, thinking):
+    pieces = read_reply(real_tokenizer(llama_cpp_source, "MiniMax-M3", with_controls=True), None, start + "No.")
+    assert ("".join(piece.thinking for piece in pieces), content_of(pieces)) == (thinking, "No.")
+
+
+@pytest.mark.parametrize(("switch", "ending"), [(True, "ai\n<mm:think>"), (False, "ai\n</mm:think>"), (None, "ai\n")])
+def test_the_switch_of_thinking_sets_minimax_m3s_mode(llama_cpp_source, switch, ending):
+    tokenizer = real_tokenizer(llama_cpp_source, "MiniMax-M3", with_controls=True)
+    arguments = {} if switch is None else {"enable_thinking": switch}
+    chat = prepared_chat(tokenizer, [QUESTION], None, None, arguments, single_call=False, context=10**6)
+    assert tokenizer.decode(chat.prompt).endswith(ending)
+
+
+@pytest.mark.parametrize("gap", ["\n", ""], ids=["V2", "V2.6"])
+def test_a_line_break_at_the_edge_of_mimos_value_belongs_to_it(gap):
+    tokenizer = byte_tokenizer(
+        "{{ tools | tojson }}{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
+        "{% for call in message.tool_calls or [] %}<tool_call>GAP<function={{ call.function.name }}>GAP"
+        "{% for key, value in call.function.arguments | items %}<parameter={{ key }}>"
+        "{{ value if value is string else value | tojson }}</parameter>GAP{% endfor %}</function>GAP</tool_call>"
+        "{% endfor %}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}".replace(
+            "GAP", gap
+        )
+    )
+    calls = [("forecast", ARGUMENTS | {"note": "\na\n"}), CALLS[1]]
+    reply = written_by_template(tokenizer, "<|im_end|>", QUESTION, TOOLS, calls)
+    assert calls_in(read_reply(tokenizer, chat_of(tokenizer, [QUESTION], TOOLS).tool_config, reply)) == calls
 
 
 def test_deepseeks_notations_are_told_apart_by_a_call_that_is_not_closed(llama_cpp_source):
