@@ -10,6 +10,7 @@ import importlib.machinery
 import json
 import os
 import shutil
+import socket
 import sys
 import time
 from functools import partial
@@ -101,3 +102,5 @@ def pytest_collection_modifyitems(config, items):
 
 
 sys.meta_path.insert(0, StandInFinder())
+for option in ("TCP_KEEPIDLE", "TCP_KEEPINTVL", "TCP_KEEPCNT"):  # Anthropic's client sets these, and Wine 8 refuses
+    vars(socket).pop(option, None)
