@@ -38,6 +38,7 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _ONE_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"  # groups of three digits, counted from the right
 
 
 def _whole_words(digits: str, letters: str = r"\p{L}") -> str:
@@ -91,6 +92,7 @@ RULES = (
     SplitRule(
         ("tekken", "pixtral"), (_words_by_case(_ONE_DIGIT, "", r"\r\n/"),), whole_words_first=True, adds_bos=True
     ),
+    SplitRule(("tekken-num3",), (_words_by_case(_THOUSANDS, "", r"\r\n/"),), whole_words_first=True, adds_bos=True),
     SplitRule(
         ("kimi-k2",),
         (r"\p{Han}+|" + _words_by_case(_THREE_DIGITS, f"{_CONTRACTION}?", r"\r\n", r"&&[^\p{Han}]"),),

@@ -88,7 +88,8 @@ def test_a_lone_tekken_file_gives_the_ids_of_tiktoken_after_the_special_tokens(t
 
 
 @pytest.mark.parametrize(
-    "pre", ["default", "glm5", "minicpm5", "solar-open", "gigachat", "minimax-m2", "hunyuan-dense", "tekken"]
+    "pre",
+    ["default", "glm5", "minicpm5", "solar-open", "gigachat", "minimax-m2", "hunyuan-dense", "tekken", "tekken-num3"],
 )
 def test_further_split_rules_give_the_ids_of_llama_cpp(llama_cpp_source, tmp_path, pre):
     original, texts, _ = llama_cpp_cases(llama_cpp_source, "gpt-2", tmp_path)  # its numbers and signs merge freely
