@@ -7,10 +7,13 @@ from collections.abc import Collection
 from hybridload.text.call_arguments import Cursor, JsonReader, MismatchError, Reading, Sink, as_json, escaping
 
 _KEY = re.compile(r"[^\n=,()'\"]*")
+_FUNCTION = re.compile(r"[\w.-]*")
 _PLAIN = re.compile(r"""[^'"\\]*""")
 _QUOTES = ("'", '"')
-_ESCAPE = re.compile(r"""\\([\\'"abfnrtv0]|x[\da-fA-F]{2}|u[\da-fA-F]{4}|U00(0[\da-fA-F]|10)[\da-fA-F]{4})""")
-_UNFINISHED_ESCAPE = re.compile(r"\\([xuU][\da-fA-F]{0,7})?\Z")
+_ESCAPE = re.compile(
+    r"""\\([\\'"abfnrtv]|0[0-7]{0,2}|x[\da-fA-F]{2}|u[\da-fA-F]{4}|U00(0[\da-fA-F]|10)[\da-fA-F]{4})"""
+)
+_UNFINISHED_ESCAPE = re.compile(r"\\([xuU][\da-fA-F]{0,7}|0[0-7]?)?\Z")
 
 
 class KeywordReader(JsonReader):
@@ -52,7 +55,10 @@ class KeywordReader(JsonReader):
         whether it ends the argument.
         """
         cursor, write = self.cursor, escaping(sink)
-        cursor.at += len(quote)
+        if (yield from cursor.take_exactly(3 * quote)):
+            quote *= 3
+        else:
+            cursor.at += 1
         sink('"')
         while True:
             yield from cursor.stream(_PLAIN, write)
@@ -61,21 +67,23 @@ class KeywordReader(JsonReader):
             if character == "\\":
                 yield from self._escape(sink)
                 continue
-            cursor.at += 1
-            if character == quote and (not is_argument or (yield from self._sees_end_of_argument())):
+            start = cursor.at
+            is_quote = yield from cursor.take_exactly(quote)
+            if is_quote and (not is_argument or (yield from self._sees_end_of_argument())):
                 sink('"')
                 return
+            cursor.at = start + 1
             write(character)
 
     def _escape(self, sink: Sink) -> Reading[None]:
         """Passes on what a backslash stands for. As in Python, one that starts no escape stands for itself."""
         cursor = self.cursor
-        while not (escape := _ESCAPE.match(cursor.text, cursor.at)):
-            if cursor.has_ended or not _UNFINISHED_ESCAPE.match(cursor.text, cursor.at):
-                cursor.at += 1
-                sink("\\\\")
-                return
+        while not cursor.has_ended and _UNFINISHED_ESCAPE.match(cursor.text, cursor.at):
             yield
+        if not (escape := _ESCAPE.match(cursor.text, cursor.at)):
+            cursor.at += 1
+            sink("\\\\")
+            return
         cursor.at = escape.end()
         if escape[1][0] == "u":  # JSON's too, and perhaps half of a surrogate pair
             sink(escape[0])
@@ -89,12 +97,21 @@ class KeywordReader(JsonReader):
         if not (yield from cursor.take(")")):
             found = has_comma and bool((yield from self._keyword()))
         elif (yield from cursor.take(",")):
-            yield from cursor.skip_blank()
-            found = (yield from cursor.take_name(self._functions, "(")) is not None
+            found = yield from self._takes_start_of_call()
         else:
             found = (yield from cursor.sees("] <|")) or not (yield from self._more_than_bracket())
         cursor.at = start
         return found
+
+    def _takes_start_of_call(self) -> Reading[bool]:
+        """Takes the name of a tool, or any name that is called as tools are: models make some up."""
+        cursor = self.cursor
+        yield from cursor.skip_blank()
+        if (yield from cursor.take_name(self._functions, "(")) is not None:
+            return True
+        if not ((yield from cursor.run(_FUNCTION)) and (yield from cursor.take("("))):
+            return False
+        return (yield from cursor.take(")")) or bool((yield from self._keyword()))
 
     def _more_than_bracket(self) -> Reading[bool]:
         """Whether the text goes on, after a closing bracket if there is one. Models leave out the last tags."""

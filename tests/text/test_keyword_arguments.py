@@ -26,6 +26,10 @@ def in_tags(calls):
     [
         r"""'a\n\t\\ \'b\' "c" \x41\u00e9\U0001f999'""",
         r'''"it's \"so\""''',
+        r"'\033[0m \0 \018'",
+        "'''it's\n'so', x='y' '''",
+        '"""say "so" """',
+        "['', '''a''']",
         "[None, True, -1.5e3, 'a', {'b': [], \"c\": 'd, e=f'}]",
     ],
 )
@@ -40,6 +44,11 @@ def test_quotes_and_backslashes_that_were_not_escaped_stay_in_the_string(read, c
     calls = f"run(code='{code}', options=1), run(code='{code}'), run(code='{code}')"
     expected = [{"code": code, "options": 1}, {"code": code}, {"code": code}]
     assert calls_in(read(in_tags(calls))) == [("run", each) for each in expected]
+
+
+@pytest.mark.parametrize("other", ["walk(to='b')", "walk()"])
+def test_a_call_of_a_tool_that_does_not_exist_is_no_part_of_the_string_before_it(read, other):
+    assert calls_in(read(in_tags(f"run(code='a'), {other}")))[0] == ("run", {"code": "a"})
 
 
 @pytest.mark.parametrize("reply", ["Call [stop()] or stop().", in_tags("run('a')"), in_tags("run(code=a)")])
