@@ -15,6 +15,7 @@ from support.feeding import backend_of, fed, watch_passes
 from support.serving import wait_until
 from support.streaming import forget_hot_experts
 from support.tiny import LONG_IDS, TOKEN_IDS, assert_close
+from support.variety import every_family
 
 from hybridload import HybridLoadError
 from hybridload.backends.kv_cache import Capacity
@@ -43,6 +44,20 @@ def test_many_prompts_share_passes_and_get_their_own_replies(tiny, family):
     assert max(map(len, passes)) == 4
     assert max(map(sum, passes)) <= 512
     assert len(passes) < 4 * SAMPLED["max_new_tokens"]
+
+
+@pytest.mark.slow
+@every_family
+def test_every_family_gets_its_own_replies_in_a_batch_and_from_a_cached_prefix(tiny, family):
+    reference, first = tiny(family), words(1, 70)
+    with load(reference, parallel=3) as model:
+        passes = watch_passes(model)
+        replies = model.generate_many(prompts := [first, words(2, 3), words(3, 21)], **SAMPLED)
+        prompts.append([*first, *replies[0].token_ids, *words(4, 9)])
+        replies.append(model.generate(prompts[-1], **SAMPLED))
+    assert tokens_of(replies) == alone(reference, prompts)
+    assert max(map(len, passes)) == 3
+    assert replies[-1].stats.cached_tokens >= len(first)
 
 
 def test_chat_many_is_chat_for_each_and_takes_no_single_prompt(tiny):
