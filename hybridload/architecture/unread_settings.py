@@ -64,6 +64,8 @@ def account_for_fields(config: Config, family: Family) -> None:
     Training tools leave fields of their own, which only a model that brings its own code could depend on.
     """
     config.only("is_causal", not family.is_encoder)
+    if not family.is_encoder and "Bidirectional" in str(config.values.get("architectures")):
+        config.only("architectures")  # LFM2's encoders differ from its decoders in nothing else
     config.refuse(*(name for name in ("use_bidirectional_attention", "per_layer_config") if name not in config.asked))
     in_rope = {name for block in ("rope_scaling", "rope_parameters") for name in _rope_names(config.values.get(block))}
     if unknown := unknown_among(in_rope, (*ROPE_FIELDS, *family.rope_fields)):

@@ -28,7 +28,7 @@ _ROPE_LISTS = {"rope_theta": "rope_theta", "partial_rotary_factors": "partial_ro
 # The release's own code reads these, and transformers has no other values.
 _FIXED = {
     **dict.fromkeys(("use_moe", "use_moe_router_bias", "norm_expert_weight"), True),
-    **dict.fromkeys(("use_qk_norm", "use_head_wise_attn_gate", "zero_centered"), True),
+    **dict.fromkeys(("use_head_wise_attn_gate", "zero_centered"), True),
     "moe_router_activation": "sigmoid",
     "moe_every_n_layer": 1,
     "moe_layer_offset": 0,
@@ -203,7 +203,8 @@ STEP3P5 = Family(
         "share_expert_dim": ("expert_shared_feed_forward_length", int),
         "moe_router_scaling_factor": ("expert_weights_scale", float),
     },
-    harmless_fields=("max_seq_len", "need_fp32_gate", "sliding_window"),  # the last where no layer slides
+    # transformers applies the stored norms whatever use_qk_norm says. A window counts only if a layer slides.
+    harmless_fields=("max_seq_len", "need_fp32_gate", "use_qk_norm", "sliding_window"),
     harmless_keys=("leading_dense_block_count", "moe_every_n_layers"),  # the tensors show which layers have experts
     from_gguf=_from_gguf,
     to_gguf=_to_gguf,

@@ -22,6 +22,7 @@ from hybridload.utils import Shape
 _ACTIVATION_SCALES = (
     *(".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale", ".qscale_act"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
+    *(".self_attn.q.scale", ".q_cache.scale", ".k_cache.scale", ".v_cache.scale"),  # AngelSlim's, as in Hy3
 )
 _BLOCK = 32  # columns that the kernels decode together
 _MOST_SHARDS = 64
@@ -58,6 +59,8 @@ def _scales(weight: StoredTensor, scale: StoredTensor, block: tuple[int | None, 
     if count == 1:
         return Scales(scale.reshaped(1, 1), rows, columns)
     grid: Shape = scale.shape + (1,) * (len(weight.shape) - len(scale.shape))
+    if len(grid) == 4 and grid[1::2] == (1, 1):  # ModelOpt keeps an axis for the inside of each block
+        grid = grid[::2]
     if list(grid[:-2]) != leading:
         return None
     block_rows, block_columns = _block(rows, grid[-2], block[0]), _block(columns, grid[-1], block[1])
@@ -116,8 +119,8 @@ class _Module:
         return self._tensors[f"{self._prefix}.{name}"].type.name if self.has(name) else None
 
     def weight(self, codes: StoredTensor, type_name: str, shape: Shape, scales: Scales) -> StoredTensor:
-        if shape[1] % _BLOCK:
-            raise _MisfitError(f"the rows have {shape[1]} values, which is no multiple of {_BLOCK}")
+        if shape[-1] % _BLOCK:
+            raise _MisfitError(f"the rows have {shape[-1]} values, which is no multiple of {_BLOCK}")
         return StoredTensor(f"{self._prefix}.weight", codes.storage, codes.offset, shape, TYPES[type_name], scales)
 
 
@@ -134,11 +137,12 @@ def _group_size(columns: int, groups: int, settings: Settings, unit: int = _BLOC
 def _row_scales(
     module: _Module, types: tuple[str, ...], shape: Shape, settings: Settings, unit: int = _BLOCK
 ) -> Scales:
-    rows, columns = shape
+    rows, columns = shape[-2:]
     if math.prod(stored := module.shape_of("weight_scale")) == 1:
         return Scales(module.take("weight_scale", types, stored or ()).reshaped(1, 1), rows, columns)
     groups = max(stored[-1], 1)
-    return Scales(module.take("weight_scale", types, (rows, groups)), 1, _group_size(columns, groups, settings, unit))
+    grid = module.take("weight_scale", types, (*shape[:-1], groups))
+    return Scales(grid, 1, _group_size(columns, groups, settings, unit))
 
 
 def _with_groups(module: _Module, name: str, columns: int, scales: Scales) -> Scales:
@@ -170,11 +174,14 @@ def _compressed_int4(module: _Module, settings: Settings) -> StoredTensor:
 
 
 def _nvfp4(module: _Module, settings: Settings, name: str, factor: str, *, divides: bool) -> StoredTensor:
-    codes = module.take(name, ("U8",))
-    shape = codes.shape[0], 2 * codes.shape[1]
+    """Joins NVFP4: one matrix, or a stack of experts with a global scale for each."""
+    stored = module.shape_of(name)
+    is_stack = len(stored) == 3 and 0 not in stored
+    codes = module.take(name, ("U8",), stored) if is_stack else module.take(name, ("U8",))
+    shape = (*stored[:-1], 2 * stored[-1])
     scales = _row_scales(module, ("F8_E4M3",), shape, settings, 16)
-    scales = scales._replace(global_scale=module.take_number(factor), divides=divides)
-    return module.weight(codes, "NVF4_E2M1", shape, scales)
+    global_scale = module.take(factor, FLOATS, stored[:1]) if is_stack else module.take_number(factor)
+    return module.weight(codes, "NVF4_E2M1", shape, scales._replace(global_scale=global_scale, divides=divides))
 
 
 def _compressed_tensors(module: _Module, settings: Settings) -> StoredTensor:

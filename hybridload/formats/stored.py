@@ -133,7 +133,7 @@ class Scales(NamedTuple):
     column_major: bool = False  # it and the zero points have a row for each block of columns
     zeros: ZeroPoints | None = None
     groups: ColumnGroups | None = None
-    global_scale: "StoredTensor | None" = None  # one more factor, for the whole matrix
+    global_scale: "StoredTensor | None" = None  # one more factor for the whole matrix, or for each of a stack
     divides: bool = False  # the global scale does
     stored_rows: tuple[int, ...] = ()  # for each block of rows, the row of `tensor` with its scales, if not its own
 
@@ -221,6 +221,8 @@ class StoredTensor:
         scales = self.scales
         if scales and len(scales.tensor.shape) == len(self.shape):
             scales = scales._replace(tensor=scales.tensor.item(index))
+        if scales and scales.global_scale and len(self.shape) > 2:
+            scales = scales._replace(global_scale=scales.global_scale.item(index))
         offset = self.offset + index * (self.size // self.shape[0])
         return StoredTensor(self.name, self.storage, offset, self.shape[1:], self.type, scales)
 

@@ -396,3 +396,17 @@ def test_such_settings_are_vetted_whatever_the_config(packed, hub):
     with pytest.raises(HybridLoadError, match="GPTQ in 3 bits"):
         load("org/repo", config=packed("gptq-64").folder)
     assert "model.safetensors" not in hub.downloads
+
+
+@pytest.mark.slow
+def test_a_stack_of_experts_in_nvfp4_has_a_global_scale_for_each(tiny, tmp_path, device):
+    step = tiny("step3p5", **CALM, moe_intermediate_size=256, num_hidden_layers=4)
+    reference = quantize(step, tmp_path, SCHEMES["nvfp4-modelopt"], only="moe.up_proj")
+    assert len(saved_tensors(reference.folder)["model.layers.1.moe.up_proj.weight_scale_2"].unique()) > 1
+    with load(reference.folder, device=device) as model:
+        assert_close(fed(model, TOKEN_IDS, SIZES), reference.logits(), ROUNDED)
+    assert_same_bits(reference.folder, 0.5)
+    tensors, name = gguf_tensors(convert(reference.folder, tmp_path / "model.gguf")), "blk.1.ffn_up_exps.weight"
+    values = gguf.dequantize(tensors[name].data, gguf.GGMLQuantizationType.NVFP4)
+    with hybridload.open(tmp_path / "plain") as plain:
+        assert_same_values((values.T * tensors["blk.1.ffn_up_exps.scale"].data).T, plain[name].numpy())

@@ -15,14 +15,15 @@ from support import tiny as tiny_models
 from support.converting import convert
 from support.exercising import refusal
 from support.feeding import backend_of, fed, logits_of
+from support.four_bit import SCHEMES
 from support.mistral_format import in_mistrals_format
 from support.mtp import with_mtp
 from support.ollama import Blob
 from support.peer import llama_cpp_logits
 from support.releases import RELEASES
-from support.rewriting import GgufContents, as_fp8, changed, edited_safetensors, with_weights
+from support.rewriting import GgufContents, as_fp8, changed, edited_gguf, edited_safetensors, with_weights
 from support.streaming import assert_same_bits
-from support.tiny import TOKEN_IDS, TinyModel, assert_close, edit_json, errors
+from support.tiny import ROUNDED, TOKEN_IDS, TinyModel, assert_close, edit_json, errors
 from support.variety import GROUP_KEYS
 
 import hybridload
@@ -433,3 +434,52 @@ def test_transformers_own_multimodal_class_runs_what_we_convert(release, tmp_pat
     np.testing.assert_allclose(TinyModel(None, loaded).logits(), model.logits(), atol=2e-3)
     with pytest.raises(hybridload.HybridLoadError, match="no class without the vision model"):
         hybridload.load_transformers(folder)
+
+
+def test_step_has_its_qk_norms_whatever_the_config_says_as_in_transformers(tiny, tmp_path):
+    edit_json(tiny("step3p5").copy(tmp_path) / "config.json", use_qk_norm=False)
+    assert_close(logits_of(tmp_path), with_weights(tiny("step3p5"), tmp_path))
+
+
+def test_a_step_gguf_whose_rope_divisors_were_computed_for_whole_heads_runs_as_in_llama_cpp(tiny, tmp_path):
+    """llama.cpp's converter wrote those at first. No llama3 scaling fits the half of them that is used."""
+    model = tiny("step3p5")
+    with edited_gguf(model.gguf, path := tmp_path / "early.gguf") as contents:
+        contents.put("rope_freqs.weight", np.linspace(1, 8, 16, dtype=np.float32))
+    expected = llama_cpp_logits(path)
+    assert np.median(errors(expected, model.logits())) > 0.02
+    for each in (path, convert(path, tmp_path / "again.gguf"), convert(path, tmp_path / "back")):
+        assert np.median(errors(logits_of(each), expected)) < ROUNDED / 2
+
+
+def test_hy3_in_fp8_with_scales_for_its_inputs_and_its_kv_cache(tiny, tmp_path):
+    model = tiny("hy_v3")
+    as_fp8(model, tmp_path, [1000, 1000])
+    with edited_safetensors(tmp_path / "fp8") as tensors:
+        names = ("q_proj.input_scale", "q.scale", "k_cache.scale", "v_cache.scale")
+        tensors |= {f"model.layers.0.self_attn.{name}": torch.tensor([0.5]) for name in names}
+    assert_close(logits_of(tmp_path / "fp8"), with_weights(model, tmp_path / "plain"))
+
+
+def test_mistral_large_4_in_nvfp4_and_modelopts_blocks_of_fp8_with_the_originals_config(tiny, tmp_path):
+    model = tiny("mistral_large4")
+    with edited_safetensors(model.copy(tmp_path / "plain")) as plain:
+        packed = dict(plain)
+        for name in [name for name in plain if ".experts." in name]:
+            tensors, plain[name] = SCHEMES["nvfp4-modelopt"].pack(plain[name].float())
+            packed |= {name.removesuffix("weight") + ending: each for ending, each in tensors.items()}
+        for name in [name for name in plain if name.endswith("wq.weight")]:
+            blocks = plain[name].float().unflatten(1, (-1, 32)).unflatten(0, (-1, 32))
+            packed[f"{name}_scale"] = scales = blocks.abs().amax((1, 3), keepdim=True) / 440
+            codes = (blocks / scales).to(torch.float8_e4m3fn)
+            packed[name], plain[name] = (each.view(plain[name].shape) for each in (codes, codes.float() * scales))
+    save_file(packed, in_mistrals_format(model, tmp_path / "nvfp4") / "consolidated.safetensors")
+    (tmp_path / "nvfp4/config.json").unlink()
+    assert_close(logits_of(tmp_path / "nvfp4", config=model.folder), with_weights(model, tmp_path / "plain"), ROUNDED)
+
+
+@pytest.mark.parametrize("name", ["Lfm2BidirectionalModel", "Lfm2BidirectionalForMaskedLM"])
+def test_lfm2s_encoders_are_refused_before_the_download(name):
+    preview = Preview("org/repo/model.safetensors", "safetensors", config=RELEASES["lfm2"] | {"architectures": [name]})
+    with pytest.raises(hybridload.HybridLoadError, match=name):
+        vet(preview, SourceOptions())

@@ -176,14 +176,21 @@ SCHEMES = {
 }
 
 
+def _pack_stack(scheme, weights):
+    """Each expert is packed alone, and all its tensors are stacked again, as in Step's."""
+    packed, values = zip(*map(scheme.pack, weights))
+    return {ending: torch.stack([each[ending] for each in packed]) for ending in packed[0]}, torch.stack(values)
+
+
 def quantize(model, root, scheme, only="_proj"):
     """A `TinyModel` whose folder is packed, and whose reference has the same values as floats."""
     with (
         edited_safetensors(model.copy(root / "packed")) as packed,
         edited_safetensors(model.copy(root / "plain")) as plain,
     ):
-        for name in [name for name in packed if only in name and name.endswith(".weight") and packed[name].ndim == 2]:
-            tensors, plain[name] = scheme.pack(packed.pop(name).float())
+        for name in [name for name in packed if only in name and name.endswith(".weight") and packed[name].ndim > 1]:
+            weight = packed.pop(name).float()
+            tensors, plain[name] = scheme.pack(weight) if weight.ndim == 2 else _pack_stack(scheme, weight)
             packed |= {name.removesuffix("weight") + ending: tensor.clone() for ending, tensor in tensors.items()}
         plain |= {name: tensor.float() for name, tensor in plain.items()}
     edit_json(root / "packed/config.json", quantization_config=scheme.settings())
