@@ -13,7 +13,7 @@ from hybridload.architecture.unread_settings import account_for_fields, account_
 from hybridload.blocks.attention import Attention
 from hybridload.checkpoint import llama_cpp_advice, mlx, ollama_gguf
 from hybridload.checkpoint.sentence_modules import module_fields
-from hybridload.checkpoint.source import ADAPTER_WEIGHTS, Source, hadamard_refusal
+from hybridload.checkpoint.source import ADAPTER_WEIGHTS, Source, hadamard_refusal, read_source
 from hybridload.errors import UnsupportedError, ValidationError
 from hybridload.families import all_families
 from hybridload.findings import Finding, Findings
@@ -201,5 +201,9 @@ def vet(preview: Preview, options: SourceOptions) -> None:
         names = preview.tensor_names
         if identity.spec and mlx.has_stacks(names) and (problem := mlx.open_layout(origin, names, identity.spec)):
             raise UnsupportedError(problem, path=origin)
+    elif preview.gguf_files and has_own_config:
+        source = read_source(Path(origin.removesuffix(preview.gguf_files.label)), preview.gguf_files)
+        if refusals := identify(source, options.overrides).findings.texts("unsupported"):
+            raise ValidationError.of(origin, refusals, path=origin)
     elif preview.format != "gguf" and has_own_config and options.experts is None and not options.overlay:
         raise UnsupportedError(_without_config(origin), path=origin)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any, TypeVar
 
-from hybridload.errors import SourceNotFoundError, UnavailableError, UnsupportedError, listed
+from hybridload.errors import HybridLoadError, SourceNotFoundError, UnavailableError, UnsupportedError, listed
 from hybridload.formats.headers import RemoteFile, architecture_in, header_end, read_remote_header, tensor_names_in
 from hybridload.formats.schemes import SETTINGS_FILES, is_four_bit
 from hybridload.formats.stored import Header
@@ -59,6 +59,7 @@ class Preview:
     tensor_names: frozenset[str] = frozenset()  # empty if they are not known
     has_hadamard_file: bool = False
     settings_files: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # of a 4-bit model, by name
+    gguf_files: FileSet | None = None  # with their headers, if those could be read apart
 
 
 AnyPath = TypeVar("AnyPath", bound=PurePath)
@@ -130,10 +131,13 @@ def _check_complete(repo_id: str, chosen: FileSet) -> None:
         )
 
 
-def _preview(repository: Repository, chosen: FileSet, text_files: list[str]) -> Preview:
+def _preview(repository: Repository, chosen: FileSet, sizes: Mapping[str, int], text_files: list[str]) -> Preview:
     origin = f"{repository.id}/{chosen.label}"
     if chosen.format == "gguf":
-        return Preview(origin, chosen.format, architecture_in(repository.first_bytes(chosen.label, _GGUF_START)))
+        preview = Preview(origin, chosen.format, architecture_in(repository.first_bytes(chosen.label, _GGUF_START)))
+        with contextlib.suppress(HybridLoadError):  # some mirrors serve no ranges; of a worse fault, the download tells
+            return replace(preview, gguf_files=_without_weights(repository, chosen, sizes, []).sets[0])
+        return preview
 
     def documents(*wanted: str) -> dict[str, dict[str, Any]]:
         paths = {name: str(PurePosixPath(chosen.label).with_name(name)) for name in wanted}
@@ -220,7 +224,7 @@ def _download_model(
         if headers_only:
             return replace(_without_weights(repository, chosen, sizes, text_files), ignored=ignored, repository=listing)
         if vet:
-            vet(_preview(repository, chosen, text_files))
+            vet(_preview(repository, chosen, sizes, text_files))
         size = f" ({format_size(chosen.size)})" if chosen.size else ""  # some mirrors list no sizes
         log.info("Downloading %s from %s%s.", chosen.label, repository.id, size)
     if text_files:

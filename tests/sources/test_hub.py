@@ -164,6 +164,15 @@ def test_an_unknown_architecture_is_refused_before_the_download(tiny, hub, obeys
     assert hub.downloads == []
 
 
+def test_a_variant_that_only_a_ggufs_keys_show_is_refused_before_the_download(tiny, hub):
+    with edited_gguf(tiny("lfm2").gguf, hub.repo / "model.gguf") as contents:
+        contents.keys["lfm2.attention.sliding_window"] = 8
+    with pytest.raises(HybridLoadError, match=r"model\.gguf sets attention\.sliding_window = 8"):
+        hybridload.load("org/repo")
+    assert hub.downloads == []
+    assert_close(logits_of("org/repo", config=tiny("lfm2").folder), tiny("lfm2").logits())
+
+
 def test_a_set_that_lacks_a_part_is_refused_before_the_download(tiny, hub):
     (tiny().save(hub.repo, max_shard_size="200KB") / SHARDS[1]).unlink()
     with pytest.raises(FileNotFoundError, match=f"lacks {SHARDS[1]}"):
