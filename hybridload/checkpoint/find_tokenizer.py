@@ -11,6 +11,7 @@ from hybridload.errors import (
     listed,
 )
 from hybridload.text import tokenizer_files
+from hybridload.text.built_in_templates import with_built_in_template
 from hybridload.text.tokenizer import Tokenizer
 from hybridload.text.tokenizer_files import VOCABULARY_FILES, TextFolder
 
@@ -43,8 +44,9 @@ def build_tokenizer(
     """Builds a model's tokenizer, changed by the files beside its adapter. `places` are those that were searched."""
     if isinstance(source, Source):
         base = tokenizer_files.from_gguf(source.metadata, source.path)
+        base = with_built_in_template(base, str(source.metadata.get("general.architecture")))
     elif source:
-        base = tokenizer_files.from_folder(source)
+        base = with_built_in_template(tokenizer_files.from_folder(source), source.model_type)
     elif adapter and adapter.vocabulary in adapter:
         return tokenizer_files.from_folder(adapter)
     else:

@@ -22,7 +22,6 @@ from hybridload.text.hf_tokenizers import (
     library_version,
     serialized,
 )
-from hybridload.text.kimi_k3_template import KIMI_K3_TEMPLATE
 from hybridload.text.tokenizer import TextSettings, Tokenizer
 from hybridload.text.vocabulary import (
     RULE_NAMED,
@@ -43,6 +42,7 @@ _SETTINGS_FILES = (
     "generation_config.json",
     "chat_template.json",
     "chat_template.jinja",
+    "config.json",
 )
 NAMED_TOKEN_KEYS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 TEMPLATE_KEY = "tokenizer.chat_template"
@@ -95,6 +95,14 @@ class TextFolder:
         """Parses a file, or gives an empty object if there is none."""
         path = self.path / name
         return parse_json(self.data(path), path) if path in self else {}
+
+    @property
+    def model_type(self) -> str:
+        """That of the model in this folder, or an empty text. A tokenizer needs no sound config.json."""
+        try:
+            return str(self.json("config.json").get("model_type", ""))
+        except HybridLoadError:
+            return ""
 
 
 @contextlib.contextmanager
@@ -307,5 +315,4 @@ def from_folder(folder: TextFolder) -> Tokenizer:
         before, after = _surrounding_ids(pipeline, config, named)
         (end_ids, sampling), templates = generation_defaults(folder, pipeline, named), templates_in(folder)
         settings = TextSettings(str(folder.path), named, before, after, end_ids, (), templates, sampling)
-        tokenizer = Tokenizer(pipeline, settings)
-        return tokenizer.with_template(KIMI_K3_TEMPLATE) if tokenizer.has_xtml and not templates else tokenizer
+        return Tokenizer(pipeline, settings)
