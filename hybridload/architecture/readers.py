@@ -139,13 +139,13 @@ def sigmoid_experts(config: Config, scale_field: str) -> Experts:
 
 
 def swiglu_limits(config: Config, name: str) -> list[float]:
-    """Reads a list with each layer's limit for `clamped`, which may go on for MTP layers. 0 and null are no limit."""
+    """Reads each layer's limit for `clamped`, and last the MTP layer's, which may be missing. 0 and null are none."""
     count = layer_count(config)
     listed = config.get(name, None) or [0] * count
     if not (isinstance(listed, list) and len(listed) >= count):
         config.complain(f"has {name} = {listed!r:.60}, which should have a number for each of its {count} layers")
         listed = [0] * count
-    return [config.section({name: each}).number(name, 0, zero=True) for each in listed[:count]]
+    return [config.section({name: each}).number(name, 0, zero=True) for each in [*listed, 0][: count + 1]]
 
 
 def clamped(block: FeedForward, limit: float) -> FeedForward:

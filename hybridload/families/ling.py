@@ -84,6 +84,11 @@ def _experts(config: Config) -> Experts:
     return replace(experts, shared=shared)
 
 
+def _clamped(experts: Experts, routed: float, shared: float) -> Experts:
+    own = experts.shared and readers.clamped(experts.shared, shared)
+    return replace(experts, expert=readers.clamped(experts.expert, routed), shared=own)
+
+
 def _describe(config: Config) -> Spec:
     config.only("hidden_act", "silu", "swish")  # the convolution's too
     if "BailingMoeV2_5ForCausalLM" in config.items("architectures", str):  # Ling 2.5 and 2.6 have this model_type too
@@ -101,13 +106,15 @@ def _describe(config: Config) -> Spec:
 
     def layer_at(index: int) -> Layer:
         if isinstance(second := seconds[index], Experts):
-            expert = readers.clamped(second.expert, routed[index])
-            second = replace(
-                second, expert=expert, shared=second.shared and readers.clamped(second.shared, shared[index])
-            )
+            second = _clamped(second, routed[index], shared[index])
         return Layer.of(mixers[kinds[index]], second)
 
     return readers.model(config, layer_at)
+
+
+def _mtp_layer(config: Config, _: Spec) -> Layer:
+    routed, shared = (readers.swiglu_limits(config, name)[-1] for name in _LIMITS)
+    return Layer.of(_attention(config), _clamped(_experts(config), routed, shared))
 
 
 def _table(spec: Spec, naming: Naming) -> Table:
@@ -141,7 +148,8 @@ def _from_gguf(fields: GgufFields) -> Fields:
     if (len(kinds), fields.get("expert_count", 0)) == _FLASH and not any(map(fields.has, _LIMITS.values())):
         fields.note(f"{fields.origin} has the shape of Ling-3.0-flash, and lacks its SwiGLU limits, which are used.")
         return values | dict(zip(_LIMITS, _FLASH_LIMITS))
-    return values | {name: fields.numbers_by_layer(key) for name, key in _LIMITS.items()}
+    listed = {name: fields.get(key, None) for name, key in _LIMITS.items()}  # which goes on for the MTP layer
+    return values | {name: x if isinstance(x, list) else [x] * len(kinds) for name, x in listed.items()}
 
 
 def _to_gguf(config: Config, spec: Spec) -> Fields:
@@ -201,7 +209,7 @@ LING = replace(
     table=_table,
     head_required_in_gguf=False,
     mtp=MtpSpec(
-        layer=lambda config, spec: Layer.of(_attention(config), _experts(config)),
+        layer=_mtp_layer,
         hf={"model.layers.0.": "model.layers.{}.", "model.norm.": "model.layers.{}.final_layernorm."}
         | {"model.word_embeddings.": "model.layers.{}.word_embeddings.", "lm_head.": "model.layers.{}.lm_head."},
         gguf=GGUF_NAMES | {"output_norm.": "blk.{}.layer_output_norm."},

@@ -13,7 +13,8 @@ from hybridload.schema.config import Config
 MOST_POSITIONS = 2**31 - 2**16
 KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 _TOP_LEVEL = ("rope_theta", "partial_rotary_factor")
-_ALIASES = {"su": "longrope", "mrope": "default"}  # on text alone, multimodal RoPE is the ordinary kind
+# On text alone, multimodal RoPE is the ordinary kind. The last is vLLM's name for YaRN in latent attention.
+_ALIASES = {"su": "longrope", "mrope": "default", "deepseek_yarn": "yarn"}
 
 Frequencies = NDArray[np.float64]
 

@@ -8,6 +8,7 @@ import torch
 from support.converting import convert
 from support.exercising import refusal
 from support.feeding import fed, logits_of
+from support.mtp import with_mtp
 from support.peer import assert_llama_cpp_agrees
 from support.rewriting import changed, edited_gguf, edited_safetensors
 from support.streaming import assert_same_bits
@@ -99,6 +100,12 @@ def test_the_releases_config_passes_as_it_is(config):
     assert [len(rope.frequencies) for rope in identity.spec.ropes] == [32]
 
 
+def test_yarn_may_have_vllms_name():
+    stretch = {"factor": 4.0, "original_max_position_embeddings": 131_072}
+    usual, named = (from_config(TINY | {"rope_scaling": stretch | {"type": x}}, "") for x in ("yarn", "deepseek_yarn"))
+    assert named.spec.ropes == usual.spec.ropes != from_config(TINY, "").spec.ropes
+
+
 @pytest.mark.slow
 def test_the_releases_heads_agree_on_each_device_and_in_llama_cpp(tiny, gpu, tmp_path):
     names = ("num_attention_heads", "num_key_value_heads", "head_dim", "kv_lora_rank", "qk_nope_head_dim")
@@ -151,6 +158,12 @@ def test_an_early_gguf_of_the_release_gets_the_limits_that_it_lacks(tiny):
     del keys["swiglu_clamp_exp"], keys["swiglu_clamp_shexp"]
     found = from_metadata(GgufFields(keys, "file", read_header(tiny(FAMILY).gguf).tensors), "bailingmoe3")
     assert (found.spec.layers, found.findings.texts("warning")) == (release.spec.layers, [])
+
+
+def test_the_mtp_layer_keeps_its_own_limit_through_both_formats(tiny, tmp_path):
+    back = convert(convert(with_mtp(tiny, FAMILY, tmp_path / "hf"), tmp_path / "first.gguf"), tmp_path / "back")
+    keys = read_header(convert(back, tmp_path / "second.gguf")).metadata
+    assert list(keys["bailingmoe3.swiglu_clamp_exp"]) == [0, 0.5, 0, 0.25]
 
 
 def test_it_runs_as_transformers_saves_it(tiny, tmp_path):

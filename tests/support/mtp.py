@@ -120,6 +120,8 @@ def with_mtp(tiny, family, folder):
         tensors |= mtp_tensors(family, tensors, tiny(family).reference.config.num_hidden_layers)
     config = json.loads(path.read_text()) | {"num_nextn_predict_layers": 1}
     config |= {"compress_ratios": [*config["compress_ratios"], 0]} if family == "deepseek_v4" else {}
+    if family == "bailing_hybrid":  # as Ling 3.1's do, its lists go on
+        config |= {name: [*config[name], 0.25] for name in config if name.endswith("_swiglu_limit_list")}
     if family == "step3p5":  # its lists go on
         config |= {name: [*config[name], config[name][1]] for name in ("layer_types", "rope_theta")}
         config |= {name: [*config[name], 0.0] for name in ("swiglu_limits", "swiglu_limits_shared")}
