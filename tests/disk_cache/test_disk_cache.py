@@ -103,6 +103,7 @@ KINDS_OF_STATE = pytest.mark.parametrize(
         ("gpt_oss", "F16"),  # a ring
         ("deepseek_v4", "Q8_0"),  # compressed entries
         ("qwen4_exp", "F16"),  # gathered keys
+        pytest.param("deepseek_v41", "F16", marks=pytest.mark.slow),  # caches that layers share, and Engram's tokens
     ],
 )
 

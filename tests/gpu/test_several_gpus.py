@@ -53,8 +53,15 @@ def assert_within_plan(cards, plan):
         assert card.allocated == card.pinned == 0
 
 
-# Recurrent states; a sliding window; carried n-gram rows; a carried selection; carried choices of experts.
-@pytest.mark.parametrize("family", ["qwen3_next", "gemma3", "qwen4_exp", "glm_moe_dsa", "deepseek_v4"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        # Recurrent states; a sliding window; carried n-gram rows; a carried selection; carried choices of experts.
+        *("qwen3_next", "gemma3", "qwen4_exp", "glm_moe_dsa", "deepseek_v4"),
+        # A copy of an earlier layer's KV cache; attention residuals.
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("deepseek_v41", "kimi_k31")),
+    ],
+)
 def test_states_and_carried_values_cross_between_gpus(tiny, cards, family):
     with hybridload.load(tiny(family).folder, **BOTH) as model:
         assert_close(fed(model, TOKEN_IDS, SIZES), tiny(family).logits())
