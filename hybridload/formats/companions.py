@@ -270,8 +270,8 @@ class _Joiner:
         if not (weight := self.tensors.get(base)) or weight.scales:
             return
         scale = self.tensors[name]
-        # DeepSeek-V4's and MiMo's experts have two FP4 values in each byte, and so an exponent for every 16 bytes.
-        is_fp4 = (weight.type.name, scale.type.name) in (("I8", "F8_E8M0"), ("U8", "U8")) and len(scale.shape) == 2
+        # DeepSeek-V4's, MiMo's and Ling's experts have two FP4 values in each byte, and an exponent for every 16 bytes.
+        is_fp4 = weight.type.name in ("I8", "U8") and scale.type.name in ("U8", "F8_E8M0") and len(scale.shape) == 2
         if is_fp4 and weight.shape == (scale.shape[0], 16 * scale.shape[1]):
             weight = replace(weight, shape=(scale.shape[0], 32 * scale.shape[1]), type=TYPES["F4_E2M1"])
         self._attach(base, weight, scale)

@@ -8,11 +8,12 @@ import torch
 from support.converting import convert
 from support.exercising import refusal
 from support.feeding import fed, logits_of
+from support.hyper_connected import pack_experts, rounded_to_fp4
 from support.mtp import with_mtp
 from support.peer import assert_llama_cpp_agrees
 from support.rewriting import changed, edited_gguf, edited_safetensors
 from support.streaming import assert_same_bits
-from support.tiny import TOKEN_IDS, UNROUNDED, YARN, assert_close, edit_json, errors
+from support.tiny import ROUNDED, TOKEN_IDS, UNROUNDED, YARN, assert_close, edit_json, errors
 from support.vocabularies import TEXTS, pipeline_of, vocabulary_with, with_rule
 
 import hybridload
@@ -141,6 +142,19 @@ def test_the_text_model_of_a_multimodal_one_runs_from_both_formats(tiny, tmp_pat
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "bailing_moe_v3_vl", "text_config": text}))
     assert_close(logits_of(tmp_path), model.logits())
     assert_close(logits_of(changed(model, tmp_path, {"rope.dimension_sections": [*sections, 0]})), model.logits())
+
+
+@pytest.mark.parametrize("exponents", [torch.uint8, torch.float8_e8m0fnu], ids=str)
+def test_its_fp4_experts_run_in_place(tiny, tmp_path, exponents):
+    model = tiny(FAMILY)
+    with edited_safetensors(model.copy(tmp_path / "plain")) as plain:
+        plain |= {name: rounded_to_fp4(each) for name, each in plain.items() if ".experts." in name}
+    with edited_safetensors(pack_experts(model.copy(tmp_path / "fp4"))) as packed:
+        for name in [name for name in packed if name.endswith(".scale")]:
+            packed[name.replace(".scale", ".weight_scale_inv")] = packed.pop(name).view(exponents)
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128], "routed_experts_quant_method": "mxfp4"}
+    edit_json(tmp_path / "fp4/config.json", quantization_config=settings)
+    assert_close(logits_of(tmp_path / "fp4"), logits_of(tmp_path / "plain"), ROUNDED)
 
 
 def test_a_forks_gguf_has_other_names_and_may_keep_the_sign_of_a(tiny, tmp_path):
