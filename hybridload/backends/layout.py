@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from hybridload._native import GPU_ALIGNMENT, GROUP, INTERLEAVED_ROWS
 from hybridload.errors import UnsupportedError
 from hybridload.formats.stored import LoadedBytes, StoredTensor
-from hybridload.formats.tensor_types import COLUMN_MAJOR, FLOATS, INTEGER_FOUR_BIT, SCALED_APART, TYPES, TensorType
+from hybridload.formats.tensor_types import COLUMN_MAJOR, FLOATS, INTEGER_FOUR_BIT, TYPES, TensorType
 from hybridload.schema.table import Part
 from hybridload.views import Index, View, as_array
 
@@ -36,10 +36,10 @@ class Layout:
         return tensor, range(rows.start * row_bytes, rows.stop * row_bytes)
 
     def extents(self) -> list[tuple[StoredTensor, range] | None]:
-        """The bytes to stream of its values, scales, zero points and groups. The few scales of FP8 stay mapped."""
+        """The bytes to stream of its values, scales, zero points and groups. Scales that are few stay mapped."""
         tensor, scales = self.tensor, self.tensor.scales
         values = self._extent(tensor, tensor.type.name not in COLUMN_MAJOR)
-        if not scales or tensor.type.name not in SCALED_APART:
+        if not scales or not tensor.has_many_scales:
             return [values]
         return [
             values,

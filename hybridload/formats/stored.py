@@ -206,6 +206,13 @@ class StoredTensor:
         return "F8_E8M0" if stored in ("U8", "F8_E8M0") else stored if self.type.name in SCALED_APART else "F32"
 
     @property
+    def has_many_scales(self) -> bool:
+        """Whether its scales are enough to stream with it, as those of the 4-bit types and of MXFP8 are."""
+        if not self.scales:
+            return False
+        return self.type.name in SCALED_APART or (self.scale_type, self.scales.block_rows) == ("F8_E8M0", 1)
+
+    @property
     def column_major(self) -> _native.ColumnMajor | None:
         """What repacks an AWQ or GPTQ tensor into the rows that the kernels need; None for other types."""
         if self.type.name not in COLUMN_MAJOR:

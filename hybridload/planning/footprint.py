@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from hybridload.backends.layout import bytes_of, is_reordered, repacked_bytes_of
 from hybridload.checkpoint.parts import Parts
 from hybridload.formats.stored import MappedFile
-from hybridload.formats.tensor_types import SCALED_APART
 from hybridload.program.operations import Program
 from hybridload.schema.table import Part
 from hybridload.views import View
@@ -62,7 +61,7 @@ def is_mapped(view: View) -> bool:
 
 def _streamed_tensors(view: View) -> int:
     tensor = next(view.tensors())
-    return 1 + len(tensor.companions) if tensor.type.name in SCALED_APART else 1
+    return 1 + len(tensor.companions) if tensor.has_many_scales else 1
 
 
 def ram_bytes_of(part: Part, views: Sequence[View]) -> list[int]:

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 from support.batches import SAMPLED, alone, load, tokens_of, words
 from support.drafting import GREEDY, blurred, fix_draft_length
 from support.feeding import fed, logits_of
@@ -10,11 +9,12 @@ from support.four_bit import Compressed
 from support.minimax_m3 import as_released
 from support.peer import assert_llama_cpp_agrees
 from support.releases import RELEASES
-from support.rewriting import changed, edited_gguf, edited_safetensors
+from support.rewriting import as_mxfp8, changed, edited_gguf, edited_safetensors
 from support.streaming import assert_same_bits
 from support.tiny import LONG_IDS, ROUNDED, UNROUNDED, assert_close, edit_json, errors
 
 import hybridload
+from hybridload.backends.layout import runnable_layout
 from hybridload.checkpoint.identity import vet
 from hybridload.options import SourceOptions
 from hybridload.sources.hub import Preview
@@ -116,14 +116,6 @@ def test_the_first_ggufs_which_lack_the_indexers_attend_densely_with_a_warning(t
     assert "converted without the indexers" in caplog.text
 
 
-def as_mxfp8(weight):
-    blocks = weight.unflatten(1, (-1, 32))
-    exponents = (blocks.abs().amax(2, keepdim=True) / 448).log2().ceil()
-    codes = (blocks / exponents.exp2()).to(torch.float8_e4m3fn)
-    packed = {"weight": codes.flatten(1), "weight_scale_inv": (exponents[..., 0] + 127).to(torch.uint8)}
-    return packed, (codes.float() * exponents.exp2()).flatten(1)
-
-
 @pytest.mark.parametrize("experts", ["MXFP8", "NVFP4"])
 def test_the_releases_in_mxfp8_run_stream_and_convert(tiny, device, tmp_path, experts):
     model = tiny(
@@ -145,6 +137,9 @@ def test_the_releases_in_mxfp8_run_stream_and_convert(tiny, device, tmp_path, ex
     assert np.median(errors(logits_of(packed, ids, device=device, context=16), expected)) < ROUNDED / 2
     if device == "cpu":
         assert_same_bits(packed, 0.7)
+        with hybridload.open(packed) as checkpoint:  # scales that stayed mapped would be outside the budget
+            extents = runnable_layout(checkpoint.parts.views("blk.1.ffn_up_exps.weight")[0]).extents()
+        assert [len(span) for _, span in filter(None, extents)][1:] == [128 * 256 // (32 if experts == "MXFP8" else 16)]
         (converted,) = hybridload.convert(packed, tmp_path / "model.gguf", threads=1)
         assert np.median(errors(logits_of(converted, ids), expected)) < ROUNDED
 

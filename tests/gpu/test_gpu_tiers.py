@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.feeding import backend_of, counts_of, fed
 from support.gpus import COPY_SECONDS, LARGE, vram_for
-from support.rewriting import as_fp8, with_weights
+from support.rewriting import as_fp8, as_mxfp8, edited_safetensors, with_weights
 from support.tiny import TOKEN_IDS, assert_close
 
 import hybridload
@@ -92,18 +92,25 @@ def test_a_model_that_fits_in_vram_and_ram_together_never_reads_the_disk(referen
     assert counts.bytes_from_disk == 0 < counts.bytes_to_gpu
 
 
-@pytest.mark.parametrize("form", ["fp8", "transposed"])
+@pytest.mark.parametrize("form", ["fp8", "mxfp8", "transposed"])
 def test_other_layouts_come_back_unchanged_or_else_stay_on_the_gpu(tiny, gpu, load, tmp_path, form):
     source = tiny("gpt_oss", num_hidden_layers=4, intermediate_size=256)
     path, expected = source.folder, source.logits
     if form == "fp8":
         as_fp8(source := tiny("qwen3_moe", num_hidden_layers=4, moe_intermediate_size=512), tmp_path, [32, 32])
         path, expected = tmp_path / "fp8", lambda: with_weights(source, tmp_path / "plain")
+    if form == "mxfp8":  # whose scales lie in the cache too
+        source = tiny("qwen3_moe", num_hidden_layers=4, moe_intermediate_size=512)
+        path, expected = source.copy(tmp_path / "packed"), lambda: with_weights(source, tmp_path / "plain")
+        with edited_safetensors(path) as tensors, edited_safetensors(source.copy(tmp_path / "plain")) as values:
+            for name in [name for name in tensors if ".experts." in name]:
+                stored, values[name] = as_mxfp8(tensors[name].float())
+                tensors |= {name.removesuffix("weight") + ending: each for ending, each in stored.items()}
     with load(path, 0.9, missing="on the CPU", is_tight=True) as model:
         assert model.plan.stages[1].gpu.exclusive > 0
         before = backend_of(model).expert_counts()
         shift_the_routing(model)
-        assert (fetched_and_returned(model)[1] > 0) == (form == "fp8")
+        assert (fetched_and_returned(model)[1] > 0) == (form != "transposed")
         assert_close(fed(model, TOKEN_IDS, [48]), expected())
         assert backend_of(model).expert_counts().since(before).bytes_from_disk == 0
 

@@ -95,6 +95,15 @@ def as_fp8(model, root, block, only=""):
     edit_json(root / "fp8/config.json", quantization_config={"quant_method": "fp8", "weight_block_size": block})
 
 
+def as_mxfp8(weight):
+    """The tensors of a matrix in MXFP8, by the ends of their names, and the values that they stand for."""
+    blocks = weight.unflatten(1, (-1, 32))
+    exponents = (blocks.abs().amax(2, keepdim=True) / 448).log2().ceil()
+    codes = (blocks / exponents.exp2()).to(torch.float8_e4m3fn)
+    packed = {"weight": codes.flatten(1), "weight_scale_inv": (exponents[..., 0] + 127).to(torch.uint8)}
+    return packed, (codes.float() * exponents.exp2()).flatten(1)
+
+
 def with_weights(model, folder):
     """transformers' logits for a model whose files were changed."""
     reference = type(model.reference).from_pretrained(folder, dtype=torch.float32)
