@@ -33,7 +33,11 @@ def assert_no_page_is_lost(model):
 
 
 @pytest.mark.parametrize(
-    "family", [*KINDS_OF_STATE, "deepseek_v3", "gemma4", "nemotron_h_moe", "kimi_linear", "kimi_k3"]
+    "family",
+    [
+        *(*KINDS_OF_STATE, "deepseek_v3", "gemma4", "nemotron_h_moe", "kimi_linear", "kimi_k3"),
+        *(pytest.param(family, marks=pytest.mark.slow) for family in ("gemma4_e2b", "mimo_v2")),
+    ],
 )
 def test_many_prompts_share_passes_and_get_their_own_replies(tiny, family):
     reference, prompts = tiny(family, **LONG), [words(size, size) for size in (40, 3, 700, 1, 250, 17, 90)]

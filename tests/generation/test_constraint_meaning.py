@@ -22,6 +22,7 @@ from hybridload.text.tools import Tool, ToolConfig
 NUMBER, TEXT = {"type": "integer"}, {"type": "string"}
 QWEN = DIALECTS["Qwen3-Coder"]
 NOTATIONS = ["Hermes", "Llama 3", "Mistral", "Qwen3-Coder", "GLM-4.7", "DeepSeek-V4", "MiniMax-M2", "Gemma 4"]
+NOTATIONS += ["MiniMax-M3", "MiMo-V2", "MiMo-V2.6"]
 
 
 def having(required=(), **properties):
