@@ -45,16 +45,14 @@ class _Tensor(ctypes.Structure):
         return np.ctypeslib.as_array(ctypes.cast(self.data, ctypes.POINTER(kind)), (rows, self.sizes[0]))
 
 
-_operation_name = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int)(("ggml_op_name", llama_cpp.llama_cpp._lib))
-
-
 def _choices_by_torch(experts_per_token):
     """Makes a callback through which each router and indexer chooses with `torch.topk`, which `Routing` can see."""
+    operation_name = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int)(("ggml_op_name", llama_cpp.llama_cpp._lib))
 
     @llama_cpp.ggml_backend_sched_eval_callback
     def after_operation(address, is_asking, _):
         tensor = _Tensor.from_address(address)
-        name = _operation_name(tensor.operation)
+        name = operation_name(tensor.operation)
         if is_asking:
             return name in (b"TOP_K", b"ARGSORT")
         scores, chosen = _Tensor.from_address(tensor.sources[0]).rows(ctypes.c_float), tensor.rows(ctypes.c_int32)
