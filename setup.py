@@ -12,6 +12,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -29,6 +30,8 @@ import target_python
 
 PYTHON = target_python.find()
 HAS_GPU = not PYTHON.is_windows and cuda_toolkit.is_wanted()
+if sys.platform == "darwin":  # python.org's Python would compile each CPU's kernels for both Arm and x86-64
+    os.environ.setdefault("ARCHFLAGS", f"-arch {PYTHON.machine}")
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
@@ -162,6 +165,12 @@ class BuildKernels(build_ext):
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             self.objects = dict(zip(slow_first, pool.map(self.compile, slow_first)))
         super().build_extensions()
+
+    def copy_extensions_to_source(self) -> None:
+        if PYTHON.has_stable_abi:  # Python would prefer an earlier build for its version alone
+            for each in self.extensions:
+                Path(*each.name.split(".")).with_suffix(sysconfig.get_config_var("EXT_SUFFIX")).unlink(missing_ok=True)
+        super().copy_extensions_to_source()
 
     def compile(self, job: Job) -> str:
         return self.compile_with_nvcc(job.source) if job.is_for_nvcc else self.compile_for_host(*job)

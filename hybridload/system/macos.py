@@ -5,16 +5,22 @@ import subprocess
 
 from hybridload.system.posix import Posix
 
+_SYSCTL, _VM_STAT = "/usr/sbin/sysctl", "/usr/bin/vm_stat"
+
 
 def _output(*command: str) -> str:
+    """Runs a program by its full path and without `close_fds`, so that Python spawns it.
+
+    A fork would make all our memory copy-on-write, and `vm_stat` runs again and again while weights are copied.
+    """
     try:
-        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+        return subprocess.run(command, capture_output=True, text=True, check=False, close_fds=False).stdout.strip()
     except OSError:
         return ""
 
 
 def _sysctl(name: str) -> str:
-    return _output("/usr/sbin/sysctl", "-n", name)  # a service's PATH may lack that folder
+    return _output(_SYSCTL, "-n", name)
 
 
 class MacOs(Posix):
@@ -32,7 +38,7 @@ class MacOs(Posix):
 
     def available_memory(self) -> int:
         """What is free, holds cached files, or may be purged. Other programs' pages could only be compressed."""
-        report = _output("vm_stat")
+        report = _output(_VM_STAT)
         page = re.search(r"page size of (\d+) bytes", report)
         pages = re.findall(r"^(?:Pages free|Pages purgeable|File-backed pages): +(\d+)", report, re.MULTILINE)
         return int(page[1]) * sum(map(int, pages)) if page else super().available_memory()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import platform
@@ -10,7 +11,6 @@ import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol, TypeVar, cast
 
@@ -132,7 +132,10 @@ class System(ABC):
 
     @abstractmethod
     def reserve(self, size: int) -> NDArray[np.uint8]:
-        """Allocates zeroed memory that takes RAM only as it is written, if possible in huge pages past 2 MiB."""
+        """Allocates zeroed memory that takes RAM only as it is written, if possible in huge pages past 2 MiB.
+
+        Raises an OSError or a MemoryError if the system refuses.
+        """
 
     def floats_to_fill(self, rows: int, columns: int) -> NDArray[np.float32]:
         """Allocates a matrix that is about to be written in full."""
@@ -308,7 +311,7 @@ class System(ABC):
         """Lets this child process allocate only so many bytes more than it has used so far."""
 
     @abstractmethod
-    def processor_time_limit(self, seconds: float) -> AbstractContextManager[None]:
+    def processor_time_limit(self, seconds: float) -> contextlib.AbstractContextManager[None]:
         """Ends this child process if the block takes more processor time than that."""
 
     @abstractmethod
@@ -344,7 +347,8 @@ class System(ABC):
         finally:
             assert process.pid
             self.end_group(process.pid)
-            process.kill()  # it may not have made its group yet
+            with contextlib.suppress(PermissionError):  # Windows refuses for a process that is already ending
+                process.kill()  # it may not have made its group yet
             process.join(_SECONDS_TO_DIE)  # a process that hangs in a driver cannot be killed
             ours.close()
         if failure:

@@ -246,5 +246,5 @@ class Posix(System):
         os.setsid()
 
     def end_group(self, leader: int) -> None:
-        with contextlib.suppress(ProcessLookupError):
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS refuses for a group of zombies
             os.killpg(leader, signal.SIGKILL)

@@ -25,10 +25,11 @@ Pages tag-storage free:                    1259.
 def test_free_purgeable_and_cached_pages_are_available(tmp_path, monkeypatch):
     (program := tmp_path / "vm_stat").write_text(f"#!/bin/sh\necho '{REPORT}'")
     program.chmod(0o700)
-    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(macos, "_VM_STAT", str(program))
+    monkeypatch.setattr("subprocess._fork_exec", lambda *_: pytest.fail("it forks"), raising=False)
     assert macos.MacOs().available_memory() == (70_000 + 3_000 + 200_000) * 16384
 
 
 def test_without_an_answer_three_quarters_of_the_ram_are(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(macos, "_VM_STAT", str(tmp_path / "absent"))
     assert macos.MacOs().available_memory() == os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
