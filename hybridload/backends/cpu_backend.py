@@ -42,7 +42,7 @@ def cpu_states(layout: StateLayout) -> StatePool[RamBuffer]:
     """Reserves a stage's KV cache and recurrent states in RAM."""
     try:
         return StatePool(layout, RamBuffer)
-    except (OSError, OverflowError):
+    except (OSError, MemoryError, OverflowError):
         needed = layout.size
         message = f"The system refuses {format_size(needed)} for the KV cache. Pass a smaller `context`."
         raise BudgetError(message, needed=needed, budget=system.available_memory()) from None

@@ -5,11 +5,13 @@ from __future__ import annotations
 import _winapi
 import contextlib
 import ctypes
+import errno
 import io
 import mmap
 import msvcrt
 import os
 import re
+import stat
 import sys
 import time
 import winreg
@@ -56,6 +58,18 @@ def _console_mode(handle: int) -> int | None:
     return mode.value
 
 
+class _OutputPipe(io.FileIO):
+    """A pipe that raises a BrokenPipeError once its reader has left, where Python would say "Invalid argument"."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from None
+
+
 class Windows(WindowsFiles, WindowsProcesses):
     """Windows, on which only the CPU runs models."""
 
@@ -77,11 +91,15 @@ class Windows(WindowsFiles, WindowsProcesses):
         return super().cpu_name()
 
     def available_memory(self) -> int:
-        """Windows counts a mapped file's pages as used while they are in a process's working set."""
+        """As on Linux, our own mapped files count as available, and so does what we have reserved and not written.
+
+        Windows counts the first as used while they are in our working set, and the second against the commit limit.
+        """
         win32.GlobalMemoryStatusEx(status := win32.MemoryStatus(ctypes.sizeof(win32.MemoryStatus)))
         own = win32.memory_counters()
-        mapped = max(0, own.resident - (own.private_resident or own.committed))
-        return int(min(status.available_ram + mapped, status.available_commit))
+        written = own.private_resident or min(own.resident, own.committed)
+        mapped, unwritten = own.resident - written, max(0, own.committed - written)
+        return int(min(status.available_ram + mapped, status.available_commit + unwritten))
 
     def private_memory(self) -> int:
         return int(win32.memory_counters().private_resident)
@@ -106,6 +124,9 @@ class Windows(WindowsFiles, WindowsProcesses):
     # The terminal
 
     def prepare_terminal(self) -> None:
+        if (old := sys.__stdout__) and old is sys.stdout and stat.S_ISFIFO(os.fstat(old.fileno()).st_mode):
+            pipe = io.BufferedWriter(_OutputPipe(old.fileno(), "w", closefd=False))
+            sys.stdout = io.TextIOWrapper(pipe, old.encoding, old.errors)
         for stream in (sys.stdout, sys.stderr):  # files and pipes would get a code page, such as cp1252
             if isinstance(stream, io.TextIOWrapper) and not os.environ.get("PYTHONIOENCODING"):
                 stream.reconfigure(encoding="utf-8", errors=stream.errors)

@@ -112,17 +112,21 @@ class _Watchdog:
     """
 
     def __init__(self) -> None:
-        self.most_memory = sys.maxsize
+        self.most_memory, self.stack_bytes = sys.maxsize, 0
         self._deadlines: dict[int, float] = {}  # by the handles of threads, in their processor time
         self._changed = threading.Condition()
         threading.Thread(target=self._watch, daemon=True).start()
+
+    def used_memory(self) -> int:
+        """What this process has committed, apart from its threads' stacks, which Python commits in full."""
+        return int(win32.memory_counters().committed) - threading.active_count() * self.stack_bytes
 
     def _watch(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._deadlines)
                 is_late = any(_is_past(*each) for each in self._deadlines.items())
-            if is_late or win32.memory_counters().committed > self.most_memory:
+            if is_late or self.used_memory() > self.most_memory:
                 os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(_WATCH_SECONDS)
 
@@ -161,6 +165,7 @@ class WindowsProcesses(System):
 
     def become_child(self, stack_bytes: int, work: Callable[[Connection], None]) -> None:
         win32.SetErrorMode(_NO_CRASH_DIALOG)
+        _watchdog().stack_bytes = stack_bytes
         threading.stack_size(stack_bytes)  # the main thread's is fixed
         (thread := threading.Thread(target=_work_until_closed, args=(work, int(sys.stdin.read())))).start()
         thread.join()
@@ -190,7 +195,7 @@ class WindowsProcesses(System):
 
     def limit_memory_growth(self, size: int) -> None:
         """It is checked within `processor_time_limit`."""
-        _watchdog().most_memory = win32.memory_counters().committed + size
+        _watchdog().most_memory = _watchdog().used_memory() + size
 
     def processor_time_limit(self, seconds: float) -> contextlib.AbstractContextManager[None]:
         return _watchdog().watching(seconds)

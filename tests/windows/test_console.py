@@ -157,9 +157,15 @@ def test_a_pipe_gets_utf_8_and_an_argument_is_not_expanded(tiny, tmp_path):
     assert result.stdout == f"{TEXT} %OS% ~\r\n".encode()
 
 
-def test_nul_is_no_keyboard(tiny):
-    result = subprocess.run([*HYBRIDLOAD, "chat", tiny().gguf], stdin=subprocess.DEVNULL, capture_output=True)
-    assert b"Traceback" not in result.stderr
+def test_a_reader_that_leaves_early_ends_a_command_quietly():
+    with subprocess.Popen([*HYBRIDLOAD, "--version"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
+        run.stdout.close()
+        assert run.stderr.read() == b""
+
+
+def test_nul_is_no_keyboard():
+    with open(os.devnull) as nul:  # noqa: PTH123
+        assert nul.isatty() and not system.is_terminal(nul)
 
 
 @pytest.mark.parametrize(("written", "is_closed"), [(b"", False), (b"text", False), (b"", True)])

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import subprocess
+import threading
 import time
 from functools import partial
 
@@ -17,7 +18,7 @@ import hybridload
 from hybridload import HybridLoadError, system
 from hybridload.constraints.matcher import Compiler
 from hybridload.loading import devices
-from hybridload.system import win32, windows
+from hybridload.system import win32, windows, windows_processes
 
 GIB = 2**30
 
@@ -41,17 +42,26 @@ def test_the_structures_have_the_sizes_of_the_sdk():
     assert list(map(ctypes.sizeof, structures)) == [64, 96, 48, 144, 24]
 
 
-@pytest.mark.parametrize(("commit", "expected"), [(50, 10 + 7), (12, 12)])
-def test_our_mapped_files_are_available_memory_within_the_commit_limit(monkeypatch, commit, expected):
+@pytest.mark.parametrize(
+    ("commit", "written", "expected"),
+    [(50, 2, 10 + 7), (12, 2, 12 + 3), (50, 0, 10 + 4), (12, 0, 12)],  # an older Windows does not say what is written
+)
+def test_what_we_have_mapped_or_only_reserved_is_available_memory(monkeypatch, commit, written, expected):
     assert system.available_memory() > GIB // 4
 
     def describe(status):
         status.available_ram, status.available_commit = 10 * GIB, commit * GIB
 
-    own = win32.MemoryCounters(resident=9 * GIB, private_resident=2 * GIB, committed=5 * GIB)
+    own = win32.MemoryCounters(resident=9 * GIB, private_resident=written * GIB, committed=5 * GIB)
     monkeypatch.setattr(win32, "GlobalMemoryStatusEx", describe)
     monkeypatch.setattr(win32, "memory_counters", lambda: own)
     assert system.available_memory() == expected * GIB
+
+
+def test_a_kv_cache_past_the_commit_limit_is_refused_with_a_remedy(tiny, monkeypatch):
+    monkeypatch.setattr(system, "reserve", lambda _: system.running.reserve(2**60))
+    with pytest.raises(HybridLoadError, match=r"for the KV cache\. Pass a smaller `context`"):
+        hybridload.load(tiny().gguf)
 
 
 def test_with_an_nvidia_card_one_line_says_that_it_needs_wsl(tiny, tmp_path, monkeypatch, caplog):
@@ -110,3 +120,17 @@ def test_a_grammars_processes_end_once_they_are_dropped(monkeypatch):
     wait_until(lambda: len(started) == 3)  # the spare, too
     del compiler, grammar
     assert [process.wait(60) for process in started[1:]] == [0, 0]
+
+
+def test_the_stacks_of_a_grammars_replies_do_not_count_against_its_memory(monkeypatch):
+    """Python has Windows commit each thread's whole stack, which Wine does not count."""
+    watchdog, stack, is_over = windows_processes._Watchdog(), 8 << 20, threading.Event()
+    watchdog.stack_bytes = stack
+    monkeypatch.setattr(
+        win32, "memory_counters", lambda: win32.MemoryCounters(committed=GIB + threading.active_count() * stack)
+    )
+    for _ in range(40):
+        threading.Thread(target=is_over.wait, daemon=True).start()
+    used = watchdog.used_memory()
+    is_over.set()
+    assert used == GIB
