@@ -7,7 +7,9 @@ an empty home, and with none of the caller's environment.
 import contextlib
 import os
 import re
+import select
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -81,6 +83,17 @@ class OtherMachine:
 
 
 @contextlib.contextmanager
+def _watched_proxy() -> Iterator[str]:
+    """Gives a shell command that sends web requests to a socket of ours. If one has come by the end, it raises."""
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        yield f"export http_proxy={url} https_proxy={url} no_proxy=localhost,127.0.0.1,{HEAD},{OTHER}"
+        if select.select([proxy], [], [], 0)[0]:
+            with proxy.accept()[0] as request:
+                raise RuntimeError(f"Ray reached for an outside address: {request.recv(100)!r}")
+
+
+@contextlib.contextmanager
 def two_nodes(other_cpus: Collection[int] = ()) -> Iterator[OtherMachine]:
     """Makes this process's machine, "desk", the head of a cluster, and gives the other machine."""
     if not is_isolated():
@@ -99,11 +112,11 @@ def two_nodes(other_cpus: Collection[int] = ()) -> Iterator[OtherMachine]:
             "HOME": str(home),
             "RAY_TMPDIR": str(home),
         }
-        with mock.patch.dict(os.environ, environment, clear=True):
+        with mock.patch.dict(os.environ, environment, clear=True), contextlib.ExitStack() as checks:
             _shell("hostname desk; ip link set lo up; ip link add switch up type bridge")
             _shell(f"ip link set switch address 02:00:00:00:00:10; ip address add {HEAD}/24 dev switch")
             _shell("ip link add spare master switch up type veth; ip link set veth0 up")  # or it would have no carrier
-            _shell(head)
+            _shell(f"{checks.enter_context(_watched_proxy())}\n{head}")
             other = OtherMachine(Path(folder, "attic"), other_cpus or os.sched_getaffinity(0))
             shutil.copytree(home / ".ray", other.home / ".ray")
             try:
