@@ -17,11 +17,13 @@ from support.mtp import with_mtp
 from support.streaming import WIDE
 from support.tiny import DISTINCT_FAMILIES, TOKEN_IDS, assert_close
 from support.tiny_vision import picture
+from support.variety import every_family
 
 import hybridload
 from hybridload.backends.cpu_backend import CpuBackend
 from hybridload.backends.kv_cache import Capacity
 from hybridload.backends.resources import RESOURCES
+from hybridload.checkpoint.parts import Parts
 from hybridload.cluster import remote_stage
 from hybridload.generation import scheduler
 from hybridload.loading import machine_worker
@@ -88,6 +90,34 @@ def test_a_batch_of_long_and_short_prompts_has_the_tokens_of_one_machine(tiny, m
         ours, theirs = (each.generate_many(prompts, **GREEDY) for each in (split, alone))
     assert ids_of(ours) == ids_of(theirs)
     assert ours[1].stats.cached_tokens == theirs[1].stats.cached_tokens
+
+
+@pytest.mark.slow
+@every_family
+def test_every_family_may_be_cut_after_each_layer(tiny, machines, by_layer, monkeypatch, family):
+    """Carried values, shared KV caches and the lookup's own states must hold while passes overlap and are reused."""
+    long, unchecked, view = tokens(1100), set(), Parts.view
+    prompts, settings = [long, long[:700] + tokens(5, 1), tokens(9, 2)], GREEDY | {"max_new_tokens": 4, "logprobs": 2}
+
+    def replies_of(model):
+        replies = model.generate_many(prompts, **settings)
+        replies.append(model.generate([*long, *replies[0].token_ids, 5], **settings))
+        assert replies[-1].stats.cached_tokens >= len(long)
+        return [(each.token_ids, each.logprobs) for each in replies]
+
+    def watched(parts, name, item=0):
+        if not parts.has_last_layer and not parts._is_in_share(parts.table.parts[name]):
+            unchecked.add(name)
+        return view(parts, name, item)
+
+    folder = tiny(family, max_position_embeddings=2048).folder
+    with hybridload.load(folder, **OPTIONS) as alone:
+        expected, layers = replies_of(alone), len(alone.plan.stages[0].layers)
+    machines += [FakeMachine(f"pc{number}") for number in range(layers - 2)]
+    monkeypatch.setattr(Parts, "view", watched)
+    with hybridload.load(folder, cluster="auto", **OPTIONS) as split:
+        assert replies_of(split) == expected
+    assert not unchecked  # weights that another machine reads, but that are left out when the copies are compared
 
 
 def test_a_prefix_is_reused_while_its_states_stay_on_their_machine(tiny, machines):
