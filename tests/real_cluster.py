@@ -16,6 +16,7 @@ from support.rewriting import edited_safetensors
 from support.serving import PATIENCE, serve_command, user
 
 import hybridload
+from hybridload.cluster.machine import AFTER_FORK
 from hybridload.errors import MachineLostError, SourceNotFoundError, UnavailableError, ValidationError
 
 sys.path.insert(0, str(ROOT))
@@ -115,6 +116,15 @@ def test_another_version_is_refused(tiny, attic, tmp_path):
         attic.run(f"umount {module}")
 
 
+def test_a_checkout_in_the_working_folder_does_not_hide_the_installed_package(tiny, attic, cli):
+    """As after `pip install .` in a folder that both machines have."""
+    (attic.home / "checkout/hybridload").mkdir(parents=True)
+    (attic.home / "checkout/hybridload/__init__.py").touch()
+    (folder := Path.home() / "checkout").mkdir()
+    result = cli("inspect", tiny().folder, "--cluster=auto", "--device=cpu", cwd=folder)
+    assert f"{ATTIC} runs layers" in result.stdout
+
+
 def kill_actors(machine):
     import ray
 
@@ -166,6 +176,25 @@ def test_a_program_may_end_in_the_middle_of_replies(tiny, on_both, python):
     """
     result = python("-c", program, on_both(tiny(**DEEP).folder))
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_a_child_of_fork_is_refused_and_leaves_its_parent_working(tiny, on_both, python):
+    program = """if True:
+        import os, sys, hybridload
+        load = lambda: hybridload.load(sys.argv[1], cluster="auto", threads=1, device="cpu")
+        model = load()
+        if not os.fork():
+            for use in (lambda: model.generate([5], max_new_tokens=2), load):
+                try:
+                    use()
+                except hybridload.HybridLoadError as error:
+                    print(error, flush=True)
+            os._exit(0)
+        os.wait()
+        print(len(model.generate([5], max_new_tokens=2, ignore_eos=True).token_ids))
+    """
+    result = python("-c", program, on_both(tiny().folder))
+    assert result.stdout.splitlines() == [AFTER_FORK, AFTER_FORK, "2"], result.stderr
 
 
 def test_an_address_without_a_cluster_is_refused(tiny, attic, cli):

@@ -1,12 +1,15 @@
 """`Machine`: another machine of a cluster, as far as loading and running a model need to know it."""
 
+import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
-from hybridload.errors import DeviceLostError, HybridLoadError, MachineLostError
+from hybridload.errors import DeviceLostError, HybridLoadError, MachineLostError, UnavailableError
 
 PATIENCE = 5.0  # seconds without a sign of life, after which a machine counts as lost
 LOADING_PATIENCE = 60.0  # while it loads, as imports and CUDA's start keep its Python from answering
+AFTER_FORK = "Ray's connection does not survive a fork. Start this process by `spawn`, and load the model in it."
 
 
 class Machine(ABC):
@@ -31,15 +34,23 @@ class Machine(ABC):
         """Ends the process."""
 
     def result(self, call: object, patience: float = PATIENCE) -> Any:
-        """Like `wait_for`, with errors that name the machine. A GPU that has failed for good needs a new process."""
-        try:
+        """Like `wait_for`, with errors that name the machine."""
+        with self.named_in_errors():
             return self.wait_for(call, patience)
+
+    @contextlib.contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        """Goes around the wait for a call. A GPU that has failed for good needs a new process, as after a loss."""
+        try:
+            yield
         except MachineLostError:
             raise
         except DeviceLostError as error:
             raise self.lost(str(error)) from None
         except HybridLoadError as error:
             raise type(error)(f"On {self.name}: {error}", **vars(error) | {"machine": self.name}) from None
+        except Exception as error:
+            raise UnavailableError(f"On {self.name}: {type(error).__name__}: {error}", machine=self.name) from error
 
     def lost(self, reason: str) -> MachineLostError:
         """The error for the loss of this machine. `reason` is a sentence."""

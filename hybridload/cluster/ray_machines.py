@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from hybridload.cluster.machine import LOADING_PATIENCE, PATIENCE, Machine
+from hybridload.cluster.machine import AFTER_FORK, LOADING_PATIENCE, PATIENCE, Machine
 from hybridload.errors import LibraryError, UnavailableError, blaming_library, require_extra
 
 log = logging.getLogger(__name__)
@@ -20,6 +20,8 @@ Node = Mapping[str, Any]  # an item of `ray.nodes()`
 _PING_SECONDS = 0.5  # that a call may take before its machine is asked for a sign of life
 _START_SECONDS = 30.0  # for a new process
 _MANUAL = "docs/cluster.md has the commands."
+
+_connected: set[int] = set()  # the id of the process that has used Ray, which a child of fork inherits
 
 
 def _actor_class() -> Any:
@@ -101,7 +103,8 @@ class RayMachine(Machine):
             problem = "has another version of hybridload than this machine" if version else "lacks hybridload"
             remedy = "Install the same one there, in the environment that `ray start` runs in."
             raise UnavailableError(f"{self.name} {problem}. {remedy}", machine=self.name)
-        self._get(self._actor.create.remote(self._worker_type), LOADING_PATIENCE)
+        with self.named_in_errors():
+            self._get(self._actor.create.remote(self._worker_type), LOADING_PATIENCE)
 
     def send(self, method: str, *arguments: Any) -> object:
         self._check_connection()
@@ -132,7 +135,7 @@ class RayMachine(Machine):
             except ray.exceptions.GetTimeoutError:
                 pass
             except ray.exceptions.RayTaskError as error:
-                raise error.cause from None
+                raise error.cause from error  # which has the traceback from there
             except ray.exceptions.RayError as error:
                 raise self.lost(f"Ray reports its process as gone ({type(error).__name__}).") from error
             if ping is None or ray.wait([ping], timeout=0)[0]:
@@ -183,8 +186,11 @@ def _join(address: str) -> None:
 
     if ray.is_initialized():
         return
+    with blaming_library("ray"):
+        # Or actors would import from our working folder, where their machine may have hybridload's unbuilt source.
+        job = ray.job_config.JobConfig(_client_job=True)
     try:
-        ray.init(_listening_head(address), logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(_listening_head(address), job_config=job, logging_level=logging.ERROR, log_to_driver=False)
     except ray.exceptions.AuthenticationError as error:
         remedy = "Set RAY_AUTH_MODE=token, and use the head's ~/.ray/auth_token."
         raise UnavailableError(f"The Ray cluster does not accept this process. {remedy} {_MANUAL}") from error
@@ -202,7 +208,10 @@ def connect(address: str, worker_type: Callable[[], object]) -> tuple[str, list[
     require_extra("ray", "`cluster`", "ray")
     import ray
 
+    if _connected - {os.getpid()}:
+        raise UnavailableError(AFTER_FORK)
     _join(address)
+    _connected.add(os.getpid())
     if not (nodes := _other_nodes()):
         raise UnavailableError(f"The Ray cluster has no other machine. Run `ray start` on one. {_MANUAL}")
     own = ray.get_runtime_context().get_node_id()

@@ -20,7 +20,7 @@ import numpy as np
 from hybridload.backends.interface import ExpertCounts, Output, PageTable, Span, StateSlot
 from hybridload.backends.layerwise import PassResult, run_by_layer
 from hybridload.backends.pipeline import Pipeline, StateHandle
-from hybridload.cluster.machine import Machine
+from hybridload.cluster.machine import AFTER_FORK, Machine
 from hybridload.errors import DeviceLostError, MachineLostError, UnavailableError, UnsupportedError
 from hybridload.utils import Bytes, Floats
 from hybridload.vision.image_runs import PromptImage, runs_within
@@ -175,7 +175,7 @@ class RemoteStage:
     def _turn(self) -> Iterator[None]:
         """A plain lock would let a long prompt take turn after turn."""
         if self._process != os.getpid():
-            raise UnavailableError("A model on a cluster belongs to the parent of a fork. Load it in the child.")
+            raise UnavailableError(AFTER_FORK)
         with self._turn_ended:
             ticket = next(self._tickets)
             self._turn_ended.wait_for(lambda: self._serving == ticket)

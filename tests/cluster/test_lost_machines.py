@@ -8,7 +8,7 @@ from support.rewriting import edited_safetensors
 from support.serving import serving, user
 
 import hybridload
-from hybridload.errors import DeviceLostError, MachineLostError, ValidationError
+from hybridload.errors import DeviceLostError, MachineLostError, UnavailableError, ValidationError
 
 OPTIONS = {"threads": 1, "device": "cpu", "draft": "none", "cluster": "auto"}
 PROMPTS = [[5, 6, 7], [8, 9]]
@@ -73,6 +73,17 @@ def test_a_gpu_that_fails_there_gets_a_new_process(tiny, machines):
             model.generate([5], **GREEDY)
         assert model.generate([5], **GREEDY).token_ids == expected
         assert machines[0].worker is not worker
+
+
+def test_any_other_error_there_names_the_machine_too(tiny, machines):
+    def fail(name, *_):
+        if name == "forward":
+            raise MemoryError("no room")
+
+    with hybridload.load(tiny().folder, **OPTIONS) as model:
+        machines[0].before_call = fail
+        with pytest.raises(UnavailableError, match="On attic: MemoryError: no room"):
+            model.generate([5], **GREEDY)
 
 
 def test_a_server_answers_503_meanwhile(tiny, machines):
