@@ -51,13 +51,14 @@ def _hash(tensors: list[StoredTensor], scales: list[float]) -> bytes:
 def fingerprint(parts: Parts) -> Fingerprint:
     """Hashes the types, shapes and samples of a share's weights, of their scales, and of their LoRA."""
     hashes = {}
+    for_all_layers = [rope.learned for rope in parts.spec.ropes if rope.learned]  # which any machine may read
     with FileWatch(parts.files()).reading():
-        for part in parts:
-            views = parts.views(part.name)
-            loras = [lora for item in range(len(views)) if (lora := parts.loras.get((part.name, item)))]
+        for name in dict.fromkeys([*(part.name for part in parts), *for_all_layers]):
+            views = parts.views(name)
+            loras = [lora for item in range(len(views)) if (lora := parts.loras.get((name, item)))]
             views = [*views, *(view for lora in loras for view in (lora.lora_a, lora.lora_b))]
             tensors = (each for view in views for tensor in view.tensors() for each in (tensor, *tensor.companions))
-            hashes[part.name] = _hash(list(tensors), [lora.scale for lora in loras])
+            hashes[name] = _hash(list(tensors), [lora.scale for lora in loras])
     return Fingerprint(parts.spec, hashes)
 
 

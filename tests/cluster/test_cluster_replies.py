@@ -25,6 +25,7 @@ from hybridload.backends.kv_cache import Capacity
 from hybridload.backends.resources import RESOURCES
 from hybridload.checkpoint.parts import Parts
 from hybridload.cluster import remote_stage
+from hybridload.cluster.same_weights import fingerprint
 from hybridload.generation import scheduler
 from hybridload.loading import machine_worker
 from hybridload.loading.stages import plan_stages
@@ -96,7 +97,7 @@ def test_a_batch_of_long_and_short_prompts_has_the_tokens_of_one_machine(tiny, m
 @every_family
 def test_every_family_may_be_cut_after_each_layer(tiny, machines, by_layer, monkeypatch, family):
     """Carried values, shared KV caches and the lookup's own states must hold while passes overlap and are reused."""
-    long, unchecked, view = tokens(1100), set(), Parts.view
+    long, read, view = tokens(1100), set(), Parts.view
     prompts, settings = [long, long[:700] + tokens(5, 1), tokens(9, 2)], GREEDY | {"max_new_tokens": 4, "logprobs": 2}
 
     def replies_of(model):
@@ -106,8 +107,7 @@ def test_every_family_may_be_cut_after_each_layer(tiny, machines, by_layer, monk
         return [(each.token_ids, each.logprobs) for each in replies]
 
     def watched(parts, name, item=0):
-        if not parts.has_last_layer and not parts._is_in_share(parts.table.parts[name]):
-            unchecked.add(name)
+        read.add((parts.share, name))
         return view(parts, name, item)
 
     folder = tiny(family, max_position_embeddings=2048).folder
@@ -117,7 +117,8 @@ def test_every_family_may_be_cut_after_each_layer(tiny, machines, by_layer, monk
     monkeypatch.setattr(Parts, "view", watched)
     with hybridload.load(folder, cluster="auto", **OPTIONS) as split:
         assert replies_of(split) == expected
-    assert not unchecked  # weights that another machine reads, but that are left out when the copies are compared
+        for share in (each.worker._parts for each in machines):  # all that it reads was compared with our copy
+            assert {name for layers, name in read if layers == share.layers} <= fingerprint(share).hashes.keys()
 
 
 def test_a_prefix_is_reused_while_its_states_stay_on_their_machine(tiny, machines):
