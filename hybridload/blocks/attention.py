@@ -115,7 +115,7 @@ class Attention(Block):
         if self.indexer:
             self.indexer.add_tensors(rows)
         if self.sinks:
-            rows.row("attn_sinks.weight", "self_attn.sinks", self.heads)
+            rows.in_memory("self_attn.sinks", [rows.row("attn_sinks.weight", "self_attn.sinks", self.heads)])
 
     def forward(self, scope: LayerScope, x: Slot) -> Slot:
         ops, head_dim, infllm = scope.ops, self.head_dim, self.infllm

@@ -15,7 +15,6 @@ from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defin
 from hybridload import _native
 from hybridload._native import GPU_MOST_TOP_K
 from hybridload.architecture.decoder import record_experts
-from hybridload.architecture.tensors import EMBEDDING
 from hybridload.backends.cpu_lowering import CpuProgram
 from hybridload.backends.cpu_weights import CpuWeights, gate_up_down
 from hybridload.backends.cuda_lowering import CudaFunction
@@ -175,7 +174,7 @@ def _run(function: _Function, *inputs: Tensor) -> Tensor:
 class Embedding:
     """Looks up rows of a packed embedding, always on the host. `name` is that of its part."""
 
-    def __init__(self, cpu: CpuWeights, name: str = EMBEDDING) -> None:
+    def __init__(self, cpu: CpuWeights, name: str) -> None:
         ops = Recorder(cpu.parts.table.parts)
         self._lowered = CpuProgram(ops.program(ops.embed(name.removesuffix(".weight"), 1.0)), cpu.parts, cpu, None)
         table = cpu.parts.view(name)

@@ -59,7 +59,7 @@ class Weather(pydantic.BaseModel, extra="forbid"):
 
 
 @pytest.mark.parametrize("name", NOTATIONS)
-@pytest.mark.parametrize("with_controls", [False, True])
+@pytest.mark.parametrize("with_controls", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_forced_call_is_read_back_and_fits_its_schema(llama_cpp_source, name, with_controls):
     tokenizer = real_tokenizer(llama_cpp_source, name, with_controls)
     for seed, choice in enumerate(["required", "get_rain", "get_rain"]):
@@ -71,7 +71,7 @@ def test_a_forced_call_is_read_back_and_fits_its_schema(llama_cpp_source, name, 
 
 
 @pytest.mark.parametrize("name", [name for name in NOTATIONS if "gpt-oss" not in name])
-@pytest.mark.parametrize("with_controls", [False, True])
+@pytest.mark.parametrize("with_controls", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_strict_tools_allow_text_and_what_the_template_writes_and_no_wrong_call(llama_cpp_source, name, with_controls):
     tokenizer, is_llama = real_tokenizer(llama_cpp_source, name, with_controls), "Llama" in name
 

@@ -41,6 +41,7 @@ def assert_holds(module, expected, **tolerances):
 
 @pytest.mark.parametrize("source", ["folder", "gguf"])
 @pytest.mark.parametrize("family", RUN_BY_TRANSFORMERS)
+@pytest.mark.slow
 def test_every_family_fills_its_transformers_model_on_the_meta_device(tiny, family, source):
     model = tiny(family)
     filled = hybridload.load_into(skeleton(model), getattr(model, source))

@@ -90,7 +90,7 @@ def test_a_choice_with_a_negative_number_is_left_out_and_one_past_the_last_is_re
 
 
 def test_an_embedding_keeps_the_shape_of_its_ids_and_checks_them(tiny, layers_of):
-    table, ids = layers_of(tiny().folder).embedding, torch.tensor([[1, 319, 7], [0, 0, 5]])
+    table, ids = layers_of(tiny().folder).embedding("token_embd.weight"), torch.tensor([[1, 319, 7], [0, 0, 5]])
     assert torch.equal(table(ids), tiny().reference.model.embed_tokens(ids))
     with pytest.raises(hybridload.HybridLoadError, match="320 is outside the vocabulary"):
         table(ids + 1)

@@ -37,6 +37,7 @@ def test_experts_from_the_other_format(tiny, family, main, second):
     assert_close(logits, blend(first, other, lambda name: ".experts." in name))
 
 
+@pytest.mark.slow
 @both_directions
 @pytest.mark.parametrize("family", DISTINCT_FAMILIES)
 def test_an_overlay_from_the_other_format(tiny, family, main, second):

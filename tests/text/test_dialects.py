@@ -50,7 +50,7 @@ def calls_for(name):
 
 
 @every_template
-@pytest.mark.parametrize("with_controls", [False, True])
+@pytest.mark.parametrize("with_controls", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_call_that_a_real_template_wrote_is_read_back(llama_cpp_source, name, with_controls):
     tokenizer = real_tokenizer(llama_cpp_source, name, with_controls)
     reply = written_by_template(tokenizer, TEMPLATES[name], QUESTION, TOOLS, calls_for(name))
