@@ -165,6 +165,8 @@ def test_a_lost_machine_is_named_and_the_model_works_when_it_is_back(tiny, attic
                 model.generate(tokens(20), **GREEDY)
             bring_back(attic)
         assert model.generate(tokens(20), **GREEDY).token_ids == expected
+    with hybridload.load(on_both(tiny().folder), cluster="auto", **OPTIONS) as model:  # Ray may still list its old node
+        assert len(model.plan.machines) == 2
 
 
 def test_a_program_may_end_in_the_middle_of_replies(tiny, on_both, python):

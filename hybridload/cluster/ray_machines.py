@@ -71,13 +71,23 @@ def _name_of(node: Node) -> str:
     return f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
 
 
+def _is_replaced(node: Node, nodes: Sequence[Node]) -> bool:
+    """Whether a machine has joined anew since it was this node, which Ray goes on listing for about a minute."""
+    address = node["NodeManagerAddress"]
+    if sum(each["NodeManagerAddress"] == address for each in nodes) == 1:
+        return False
+    with contextlib.suppress(OSError), socket.create_connection((address, node["NodeManagerPort"]), PATIENCE):
+        return False
+    return True
+
+
 def _other_nodes() -> list[Node]:
     """A node that was started with --num-cpus 0 takes no work, as is usual in Ray."""
     import ray
 
     own = ray.get_runtime_context().get_node_id()
-    nodes = (each for each in ray.nodes() if each["Alive"] and each["NodeID"] != own and each["Resources"].get("CPU"))
-    return sorted(nodes, key=_name_of)
+    nodes = [each for each in ray.nodes() if each["Alive"] and each["NodeID"] != own and each["Resources"].get("CPU")]
+    return sorted((each for each in nodes if not _is_replaced(each, nodes)), key=_name_of)
 
 
 class RayMachine(Machine):
@@ -149,7 +159,7 @@ class RayMachine(Machine):
         self._check_connection()
         address, taken = self._node["NodeManagerAddress"], {each._node["NodeID"] for each in self._peers}
         nodes = [each for each in _other_nodes() if each["NodeManagerAddress"] == address]
-        # After `ray start`, it is a new node, and Ray may still list the old one.
+        # After `ray start`, it is a new node.
         node = next((each for each in nodes if each["NodeID"] not in taken), None)
         if not node and self._node["NodeID"] not in (each["NodeID"] for each in nodes):
             raise self.lost("Ray has no node at its address.")
