@@ -17,7 +17,7 @@ from hybridload.formats.tensor_types import TYPES, TensorType
 from hybridload.quantization.recipes import RECIPES, is_quantizable, type_for
 from hybridload.schema.table import Convention, Entry
 
-_BY_LAYER = ("layer_types", "hybrid_override_pattern", "compress_ratios")
+_BY_LAYER = ("layer_types", "mlp_layer_types", "hybrid_override_pattern", "compress_ratios")
 EVEN = 0.25  # the share of the choices that the busiest quarter of the experts takes, if routing is not skewed
 # Where a block has its F16 factors, and their proportions. Q4_K's second one centres the values.
 _FACTORS = {"Q4_K": {0: 1, 2: 7.5}, "Q6_K": {208: 1}, "Q5_0": {0: 1}, "Q8_0": {0: 1}}

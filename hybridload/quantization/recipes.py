@@ -85,7 +85,7 @@ _KEPT_PRECISE = (
     *("ffn_gate_inp", "ffn_gate_inp_shexp", "ffn_gate_tid2eid", "indexer.proj"),
     *("hc_attn_fn", "hc_ffn_fn", "output_hc_fn", "attn_compressor_ape", "indexer_compressor_ape"),
     *("position_embd", "token_types", "cls", "cls.output"),
-    *("ple_conv1d", "ssm_conv1d", *(f"ssm_conv1d_{x}" for x in "qkv")),
+    *("ple_conv1d", "shortconv.conv", "ssm_conv1d", *(f"ssm_conv1d_{x}" for x in "qkv")),
 )
 # Small matrices whose errors would change an indexer's selection or a draft token, reach every layer, or pile up in a
 # recurrent state, get at least 8 bits.

@@ -5,8 +5,8 @@ import pytest
 import torch
 from support.converting import convert, saved_tensors
 from support.kimi_k3 import with_queries_folded
-from support.peer import assert_llama_cpp_agrees
-from support.tiny import FAMILIES, RUN_BY_TRANSFORMERS, TOKEN_IDS, auto_class
+from support.peer import assert_llama_cpp_agrees, llama_cpp_logits
+from support.tiny import FAMILIES, RUN_BY_TRANSFORMERS, TOKEN_IDS, auto_class, errors
 
 ADDS_ONE_TO_NORMS = ("gemma3", "qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "step3p5", "minimax_m3")
 
@@ -15,6 +15,15 @@ ADDS_ONE_TO_NORMS = ("gemma3", "qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen4_ex
 def test_llama_cpp_gives_the_reference_logits(tiny, family, tmp_path):
     model = tiny(family)
     assert_llama_cpp_agrees(model, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_llama_cpp_runs_it_quantized(tiny, family, tmp_path):
+    """It takes some tensors only in F32. Rounding may flip a choice of experts, so the median counts."""
+    model = tiny(family)
+    logits = llama_cpp_logits(convert(model.folder, tmp_path / "model.gguf", type="Q8_0"), TOKEN_IDS)
+    assert np.median(errors(logits, model.logits())) < 0.1
 
 
 @pytest.mark.parametrize("family", FAMILIES)
