@@ -151,7 +151,8 @@ LOSSES = {
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_lost_machine_is_named_and_the_model_works_when_it_is_back(tiny, attic, on_both, loss):
     lose, reason, bring_back = LOSSES[loss]
-    with hybridload.load(on_both(tiny("qwen3_5", **DEEP).folder), cluster="auto", **OPTIONS) as model:
+    folder = on_both(tiny("qwen3_5", **DEEP).folder)
+    with hybridload.load(folder, cluster="auto", **OPTIONS) as model:
         expected = model.generate(tokens(20), **GREEDY).token_ids
         streams = [iter(model.stream(tokens(20, seed), max_new_tokens=2000, ignore_eos=True)) for seed in range(2)]
         for stream in streams:
@@ -165,7 +166,7 @@ def test_a_lost_machine_is_named_and_the_model_works_when_it_is_back(tiny, attic
                 model.generate(tokens(20), **GREEDY)
             bring_back(attic)
         assert model.generate(tokens(20), **GREEDY).token_ids == expected
-    with hybridload.load(on_both(tiny().folder), cluster="auto", **OPTIONS) as model:  # Ray may still list its old node
+    with hybridload.load(folder, cluster="auto", **OPTIONS) as model:  # Ray may still list its old node
         assert len(model.plan.machines) == 2
 
 
