@@ -370,7 +370,7 @@ def test_an_idle_model_hashes_its_files_and_then_finds_the_entries_of_their_copi
     for name in "ab":
         with load(llama.copy(tmp_path / name)) as model:
             (file,) = tier_of(model)._key.files
-            wait_until(lambda file=file: file.is_hashed)
+            wait_until(lambda file=file: file._recorded == file._file.size)  # which comes after any new id
             counts.append(outcome(model, PROMPT)[0])
     assert counts == [0, 599]
 
