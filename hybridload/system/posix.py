@@ -85,7 +85,7 @@ class Posix(System):
     peak_memory_unit = 1024  # the bytes in one of `ru_maxrss`
 
     def available_memory(self) -> int:
-        """A system gives up its caches on demand, so this leaves a quarter for everything else."""
+        """Three quarters of the RAM, as POSIX cannot tell how much of it is free or only caches files."""
         return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE * 3 // 4
 
     # Memory
