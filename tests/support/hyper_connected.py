@@ -8,6 +8,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.models.glm5_next import modeling_glm5_next
 
+from support.text_only import TextOnly
+
 _EXPERTS = {"num_hidden_layers": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "embedding_gain": 8}
 # With fewer heads, an indexer often scores several entries exactly 0.
 _INDEXED = {**_EXPERTS, "n_routed_experts": 8, "q_lora_rank": 32, "index_n_heads": 16, "index_head_dim": 64}
@@ -69,24 +71,11 @@ SETTINGS = {
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
-class Glm5NextForCausalLM(modeling_glm5_next.Glm5NextPreTrainedModel):
+class Glm5NextForCausalLM(TextOnly, modeling_glm5_next.Glm5NextPreTrainedModel):
     """transformers has only the class with vision. This is its text model and its head, under the same names."""
 
     config_class = transformers.Glm5NextTextConfig
-
-    def __init__(self, config):
-        super().__init__(config)
-        self.model = torch.nn.ModuleDict({"language_model": transformers.Glm5NextTextModel(config)})
-        self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
-        self.post_init()
-
-    @classmethod
-    def from_config(cls, config, **options):
-        return cls._from_config(config, **options)
-
-    def forward(self, input_ids):
-        hidden = self.model.language_model(input_ids, use_cache=False).last_hidden_state
-        return transformers.modeling_outputs.CausalLMOutput(logits=self.lm_head(hidden))
+    text_class = transformers.Glm5NextTextModel
 
 
 def complete(family, settings):

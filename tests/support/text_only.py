@@ -8,7 +8,9 @@ import transformers
 from transformers import conversion_mapping
 
 
-class _TextOnly:
+class TextOnly:
+    """A mixin for a `PreTrainedModel`, which then consists of its `text_class` and a head."""
+
     def __init__(self, config):
         super().__init__(config)
         self.model = torch.nn.ModuleDict({"language_model": self.text_class(config)})
@@ -33,7 +35,7 @@ def _text_only(prefix, wrapper_type):
     name = f"{prefix}TextOnly"
     if mapping := conversion_mapping.get_checkpoint_conversion_mapping(wrapper_type):
         conversion_mapping.register_checkpoint_conversion_mapping(name, mapping)
-    return type(name, (_TextOnly, base), {"config_class": config_class, "text_class": text_class})
+    return type(name, (TextOnly, base), {"config_class": config_class, "text_class": text_class})
 
 
 # By the text model's model_type.
