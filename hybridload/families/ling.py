@@ -51,7 +51,7 @@ _NAMING = Naming(
 
 
 def _linear(config: Config) -> KimiDelta:
-    """transformers saves the sizes under other names too, and then overwrites head_dim with RoPE's width."""
+    """Reads the linear attention. transformers saves its sizes under other names, and RoPE's width as head_dim."""
     heads, head_dim, kernel = (
         config.integer(saved, config.integer(released, most=1024), most=1024)
         for saved, released in (
